@@ -4,7 +4,7 @@ use cursor::Acked;
 
 use crate::consumers::Slot;
 use crate::in_flight::Held;
-use crate::{ConsumerId, Dispatcher, Kind};
+use crate::{ConsumerId, Delivery, Dispatcher, Kind};
 
 /// The most skipped entries that hold their keys. Consumers that leave everything to expiry would collect them for ever.
 const SKIPPED_MAX: usize = 1 << 18;
@@ -169,6 +169,18 @@ impl Dispatcher {
             self.reader.rewind(self.cursor.first_unacked());
         } else {
             self.take_back_all(slot, true);
+        }
+    }
+
+    /// Takes back deliveries that the caller never sent, and returns their permits. No redelivery count rises.
+    ///
+    /// Exclusive and Failover get only the permits back, so follow it with [`redeliver_all`](Self::redeliver_all).
+    pub fn recall(&mut self, deliveries: impl IntoIterator<Item = Delivery>) {
+        for delivery in deliveries {
+            if let Some(slot) = self.consumers.slot(delivery.consumer).filter(|_| self.is_shared()) {
+                self.take_back(slot, delivery.offset, false);
+            }
+            self.flow(delivery.consumer, delivery.cost);
         }
     }
 

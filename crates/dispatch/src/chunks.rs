@@ -33,6 +33,8 @@ struct Message {
     ticket: Option<u64>,
     holder: Option<Slot>,
     sent: usize,
+    /// When its last chunk was sent.
+    sent_at: u64,
     /// What it adds to its holder's unacked messages. That is nothing until all is sent, or a limit could stop it halfway.
     unacked: u32,
 }
@@ -70,6 +72,12 @@ impl Chunks {
     /// The first offset and the hash of each message that has a holder.
     pub(crate) fn held(&self) -> impl Iterator<Item = (u64, u16, Slot)> {
         self.messages.iter().filter_map(|(first, message)| Some((*first, message.hash, message.holder?)))
+    }
+
+    /// The first offset, the holder and the time of each message that was sent whole.
+    pub(crate) fn sent(&self) -> impl Iterator<Item = (u64, Slot, u64)> {
+        let sent = self.messages.iter().filter(|(_, message)| message.sent == message.count);
+        sent.filter_map(|(first, message)| Some((*first, message.holder?, message.sent_at)))
     }
 
     pub(crate) fn held_by(&self, slot: Slot) -> impl Iterator<Item = u64> {
@@ -114,6 +122,7 @@ impl Dispatcher {
                 ticket: None,
                 holder: None,
                 sent: 0,
+                sent_at: 0,
                 unacked: 0,
             };
             self.chunks.messages.insert(offset, message);
@@ -185,6 +194,7 @@ impl Dispatcher {
             outbox.pop_front();
         }
         if message.sent == message.count {
+            message.sent_at = turn.now;
             message.unacked = message.count as u32;
             let unacked = message.unacked;
             self.add_unacked(slot, unacked);
@@ -219,7 +229,7 @@ impl Dispatcher {
             return self.abandon(first);
         }
         let ticket = Entry { offset: ticket, hash: message.hash, item: Weight::default() };
-        if counted {
+        if counted && message.sent > 0 {
             message.parts.clone().into_iter().for_each(|(part, _)| self.count_redelivery(part, 1));
         }
         self.unassign(slot, first);

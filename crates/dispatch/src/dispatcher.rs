@@ -15,13 +15,17 @@ use crate::consumers::Consumers;
 use crate::delays::Delays;
 use crate::in_flight::InFlight;
 use crate::reader::Reader;
+use crate::send_times::SendTimes;
 use crate::waiting::Waiting;
 use crate::{Config, ConsumerId, Counters, Kind};
 
 /// So few entries are always allowed to wait, even when memory is tight.
 const PARKED_MIN: u64 = 256;
 
-/// One subscription. Times are milliseconds since the Unix epoch.
+/// One subscription.
+///
+/// `now` and deadlines are milliseconds on a clock that never falls. The times in records are wall-clock times, which
+/// are taken to be on the same clock until [`set_clock_offset`](Self::set_clock_offset) says otherwise.
 ///
 /// Events only change its state. Call [`poll`](Self::poll) after them, and at [`next_deadline`](Self::next_deadline).
 /// An event that names an unknown consumer is ignored.
@@ -30,12 +34,15 @@ pub struct Dispatcher {
     pub(crate) config: Config,
     pub(crate) cursor: Cursor,
     pub(crate) end: u64,
+    /// How far the wall clock is ahead of `now`.
+    pub(crate) clock_offset: i64,
     pub(crate) kind: Option<Kind>,
     pub(crate) consumers: Consumers,
     /// The hashes that an Exclusive consumer wants, in order and apart. Empty if it wants all.
     pub(crate) filter: Vec<RangeInclusive<u16>>,
     pub(crate) reader: Reader,
     pub(crate) in_flight: InFlight,
+    pub(crate) send_times: SendTimes,
     /// Batches in flight that were skipped, with the bits of the messages that their consumer has yet to ack.
     pub(crate) skipped: FxHashMap<u64, Vec<u64>>,
     pub(crate) waiting: Waiting,
@@ -59,10 +66,12 @@ impl Dispatcher {
             config,
             cursor,
             end,
+            clock_offset: 0,
             kind: None,
             consumers: Consumers::default(),
             filter: Vec::new(),
             in_flight: InFlight::default(),
+            send_times: SendTimes::default(),
             skipped: FxHashMap::default(),
             waiting: Waiting::new(None),
             delays: Delays::default(),
@@ -81,6 +90,7 @@ impl Dispatcher {
         (self.kind, self.unacked_limit_since, self.notices_due) = (None, None, false);
         (self.consumers, self.filter, self.in_flight, self.skipped, self.delays, self.chunks) = Default::default();
         self.waiting = Waiting::new(None);
+        self.send_times = SendTimes::default();
         self.reader.rewind(self.cursor.first_unacked());
     }
 
@@ -104,6 +114,22 @@ impl Dispatcher {
     #[inline]
     pub fn set_end(&mut self, end: u64) {
         self.end = self.end.max(end);
+    }
+
+    /// Says how far the wall clock is ahead of `now`. Poll after a change, as delayed entries may have become due.
+    #[inline]
+    pub fn set_clock_offset(&mut self, wall_minus_now: i64) {
+        self.clock_offset = wall_minus_now;
+    }
+
+    #[inline]
+    pub(crate) fn wall_time(&self, now: u64) -> u64 {
+        now.saturating_add_signed(self.clock_offset)
+    }
+
+    #[inline]
+    pub(crate) fn monotonic_time(&self, wall: u64) -> u64 {
+        wall.saturating_sub_signed(self.clock_offset)
     }
 
     /// While memory is tight, the look-ahead is full as soon as more entries wait, or are delayed, than did before.
@@ -150,6 +176,11 @@ impl Dispatcher {
     /// Messages that were sent and are not acked. Exclusive and Failover count a batch as one.
     pub fn unacked(&self) -> u64 {
         if self.is_shared() { self.consumers.unacked } else { self.cursor.backlog(self.reader.position()) }
+    }
+
+    /// A consumer's permits, which are negative after a batch has overdrawn them.
+    pub fn permits(&self, id: ConsumerId) -> Option<i64> {
+        self.consumers.permits.balance(&self.consumers.slot(id)?)
     }
 
     /// Entries that were looked at and are not yet due.

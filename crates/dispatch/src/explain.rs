@@ -4,14 +4,14 @@ use rustc_hash::FxHashMap;
 
 use crate::consumers::Slot;
 use crate::waiting::Keys;
-use crate::{Blocked, ConsumerStatus, Dispatcher, DrainingHash, KeyStatus, Status};
+use crate::{Blocked, ConsumerStatus, Dispatcher, DrainingHash, KeyStatus, OldestUnacked, Status};
 
 impl Dispatcher {
-    /// A snapshot. It takes time in proportion to the consumers and their ranges, and while hashes drain, to the
-    /// entries in flight.
+    /// A snapshot. It takes time in proportion to the consumers and their ranges, and to the entries in flight.
     pub fn status(&self, now: u64) -> Status {
         let describe = |slot| (slot, self.consumer_status(slot, now));
         let mut consumers: FxHashMap<Slot, ConsumerStatus> = self.consumers.slots().into_iter().map(describe).collect();
+        self.find_oldest_unacked(now, &mut consumers);
         let keys = self.waiting.keys().map(|keys| self.key_status(keys, &mut consumers));
         let mut consumers: Vec<ConsumerStatus> = consumers.into_values().collect();
         consumers.sort_unstable_by_key(|consumer| consumer.id);
@@ -45,6 +45,7 @@ impl Dispatcher {
             priority: consumer.priority,
             permits: self.consumers.permits.balance(&slot).unwrap_or(0),
             unacked: if self.consumers.active == Some(slot) { self.unacked() } else { consumer.unacked },
+            oldest_unacked: None,
             at_unacked_limit: self.at_unacked_limit(slot),
             blocked: self
                 .blocked_by(slot)
@@ -53,6 +54,19 @@ impl Dispatcher {
             ranges: Vec::new(),
             draining: Vec::new(),
             drained: keys.map_or(0, |keys| keys.drained(&slot)),
+        }
+    }
+
+    fn find_oldest_unacked(&self, now: u64, consumers: &mut FxHashMap<Slot, ConsumerStatus>) {
+        let first = self.cursor.first_unacked();
+        let in_order = self.consumers.active.filter(|_| first < self.reader.position());
+        let in_order = in_order.and_then(|slot| Some((first, slot, self.send_times.of(first)?)));
+        let entries = self.in_flight.iter().map(|(offset, held)| (offset, held.slot, held.sent.time(now)));
+        for (offset, slot, since) in entries.chain(self.chunks.sent()).chain(in_order) {
+            if let Some(consumer) = consumers.get_mut(&slot) {
+                let held = OldestUnacked { since, offset };
+                consumer.oldest_unacked = Some(consumer.oldest_unacked.map_or(held, |oldest| oldest.min(held)));
+            }
         }
     }
 

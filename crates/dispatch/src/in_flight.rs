@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use crate::consumers::Slot;
+use crate::send_times::SentAt;
 use crate::waiting::{Entry, Weight};
 
 /// The most places that one insertion may leave empty. After a longer leap the ring starts again.
@@ -22,6 +23,7 @@ pub(crate) struct Held {
     pub(crate) unacked: u32,
     pub(crate) hash: u16,
     pub(crate) weight: Weight,
+    pub(crate) sent: SentAt,
 }
 
 impl Held {

@@ -10,10 +10,11 @@ mod in_flight;
 mod membership;
 mod poll;
 mod reader;
+mod send_times;
 mod status;
 mod types;
 mod waiting;
 
 pub use dispatcher::Dispatcher;
-pub use status::{Backoff, Blocked, ConsumerStatus, Counters, DrainingHash, KeyStatus, Reason, Status};
+pub use status::{Backoff, Blocked, ConsumerStatus, Counters, DrainingHash, KeyStatus, OldestUnacked, Reason, Status};
 pub use types::{Actions, Allowance, Config, ConsumerId, Delivery, Join, JoinError, Kind, Read};

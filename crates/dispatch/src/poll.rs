@@ -10,6 +10,7 @@ use permits::Cost;
 
 use crate::consumers::Slot;
 use crate::in_flight::Held;
+use crate::send_times::SentAt;
 use crate::waiting::{Entry, Weight};
 use crate::{Actions, Allowance, Delivery, Dispatcher};
 
@@ -60,12 +61,12 @@ impl Dispatcher {
     pub fn next_deadline(&self) -> Option<u64> {
         let backoff = self.reader.backoff().filter(|_| self.wants_read()).map(|backoff| backoff.until);
         let expiry = self.chunks.next_expiry().filter(|_| self.unread().is_empty());
-        [self.delays.next_due(), backoff, expiry].into_iter().flatten().min()
+        [self.delays.next_due().map(|due| self.monotonic_time(due)), backoff, expiry].into_iter().flatten().min()
     }
 
     fn work(&mut self, turn: &mut Turn<'_>) -> bool {
         // All that is due joins the waiting before any of it is sent, so that it goes in publish order.
-        let (due_by, mut steps) = (if self.config.delayed_delivery { turn.now } else { u64::MAX }, 0);
+        let (due_by, mut steps) = (if self.config.delayed_delivery { self.wall_time(turn.now) } else { u64::MAX }, 0);
         while let Some(entry) = self.delays.pop_due(due_by) {
             self.waiting.push(entry);
             steps += 1;
@@ -115,7 +116,7 @@ impl Dispatcher {
 
     #[inline]
     fn look_at(&mut self, record: &Record, turn: &mut Turn<'_>) {
-        self.expire_chunks(record.broker_time.min(turn.now));
+        self.expire_chunks(self.monotonic_time(record.broker_time).min(turn.now));
         if self.cursor.is_acked(record.offset) {
             return;
         }
@@ -126,6 +127,7 @@ impl Dispatcher {
             if self.passes_filter(entry.hash)
                 && let Some(cost) = self.cost(entry)
             {
+                self.send_times.note(entry.offset, turn.now, self.cursor.first_unacked());
                 self.send(slot, entry.offset, entry.item.size(), cost, turn);
             }
         } else if let Some(chunk) = record.chunk.filter(|chunk| chunk.count > 1) {
@@ -138,7 +140,7 @@ impl Dispatcher {
     /// Sends a new entry of a Shared or Key_Shared subscription, or parks it.
     #[inline]
     pub(crate) fn route(&mut self, entry: Entry, deliver_at: u64, turn: &mut Turn<'_>) {
-        if deliver_at > turn.now && self.config.delayed_delivery {
+        if deliver_at > self.wall_time(turn.now) && self.config.delayed_delivery {
             self.delays.insert(deliver_at, entry);
         } else if let Some(keys) = self.waiting.keys_mut() {
             if let Some(&slot) = keys.offer(entry) {
@@ -159,7 +161,9 @@ impl Dispatcher {
         if let Some(first) = self.chunks.message_of(entry.offset) {
             return self.assign_chunks(slot, first);
         }
-        self.in_flight.insert(entry.offset, Held { slot, unacked: cost.get(), hash: entry.hash, weight: entry.item });
+        let held =
+            Held { slot, unacked: cost.get(), hash: entry.hash, weight: entry.item, sent: SentAt::new(turn.now) };
+        self.in_flight.insert(entry.offset, held);
         self.consumers[slot].held += 1;
         self.add_unacked(slot, cost.get());
         self.send(slot, entry.offset, entry.item.size(), cost, turn);

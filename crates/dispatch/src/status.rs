@@ -1,4 +1,5 @@
-//! A snapshot of a subscription, which explains every wait. Times are milliseconds since the Unix epoch.
+//! A snapshot of a subscription, which explains every wait. Times are on the clock of the dispatcher's `now`, but for
+//! `next_due`, which is a wall-clock time.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -59,6 +60,8 @@ pub struct ConsumerStatus {
     pub permits: i64,
     /// Messages that it was sent and has not acked.
     pub unacked: u64,
+    /// The entry that it has held for longest.
+    pub oldest_unacked: Option<OldestUnacked>,
     /// Whether it is at its limit of unacked messages, whatever else blocks it.
     pub at_unacked_limit: bool,
     /// Why it can be sent nothing, if that is so.
@@ -71,6 +74,16 @@ pub struct ConsumerStatus {
     pub draining: Vec<DrainingHash>,
     /// Key_Shared: how many hashes have finished draining from it.
     pub drained: u64,
+}
+
+/// The entry that a consumer has held for longest without an ack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct OldestUnacked {
+    /// About when it was sent.
+    pub since: u64,
+    /// The entry, or a chunked message's first.
+    pub offset: u64,
 }
 
 /// A consumer that can be sent nothing.

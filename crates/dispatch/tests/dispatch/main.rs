@@ -7,3 +7,4 @@ mod keys;
 mod permits;
 mod rig;
 mod single;
+mod times;
