@@ -163,7 +163,9 @@ impl From<topic::Error> for Error {
     fn from(error: topic::Error) -> Self {
         let kind = match error {
             topic::Error::Closed => ErrorKind::Unavailable,
-            topic::Error::SubscriptionNotFound(_) | topic::Error::MessageNotFound => ErrorKind::NotFound,
+            topic::Error::SubscriptionNotFound(_)
+            | topic::Error::ConsumerNotFound(_)
+            | topic::Error::MessageNotFound => ErrorKind::NotFound,
             topic::Error::SubscriptionExists | topic::Error::CompactionRunning => ErrorKind::Conflict,
             topic::Error::Storage(_) => ErrorKind::Storage,
             _ => ErrorKind::Precondition,

@@ -15,6 +15,10 @@ pub struct Effective {
     pub retention: Option<Retention>,
     /// How long acked messages stay whatever the retention.
     pub retention_grace: Duration,
+    /// How long a connected reader may stand still and keep its unread messages. None: for ever.
+    pub stalled_reader_timeout: Option<Duration>,
+    /// Whether subscriptions pass over damaged entries.
+    pub skip_damage: bool,
     /// The age at which unacked messages expire.
     pub message_ttl: Option<Duration>,
     /// The largest backlog, in bytes.
@@ -63,6 +67,10 @@ pub struct Effective {
     pub inactive_topic: Option<Inactivity>,
     /// How many new bytes start a compaction.
     pub compaction_threshold: u64,
+    /// Whether compaction keeps messages that have no key.
+    pub compaction_keeps_keyless: bool,
+    /// How long a consumer may hold a message before it is reported as slow. None: for ever.
+    pub slow_consumer_after: Option<Duration>,
     /// How many entries may wait for slow Key_Shared consumers. Here 0 means that none may.
     pub key_shared_look_ahead: u64,
     /// The first wait after a read that delivered nothing.
@@ -171,6 +179,8 @@ impl Effective {
                 bytes: positive(kept.mebibytes).map(|mebibytes| mebibytes.saturating_mul(1 << 20)),
             }),
             retention_grace: Duration::from_secs(settings.retention_grace_seconds),
+            stalled_reader_timeout: time(settings.stalled_reader_timeout_seconds, 1000),
+            skip_damage: settings.auto_skip_non_recoverable_data,
             message_ttl: all.message_ttl_seconds.and_then(|seconds| time(seconds, 1000)),
             size_quota: (all.size_quota.filter(|_| has_quotas))
                 .and_then(|quota| Some(Quota { limit: u64::try_from(quota.bytes).ok()?, action: quota.action })),
@@ -202,6 +212,8 @@ impl Effective {
                 when_caught_up: policy.mode == InactiveMode::CaughtUp,
             }),
             compaction_threshold: all.compaction_threshold.unwrap_or_default(),
+            compaction_keeps_keyless: settings.topic_compaction_retain_null_key,
+            slow_consumer_after: time(settings.slow_consumer_seconds, 1000),
             key_shared_look_ahead: settings.key_shared_look_ahead,
             backoff_initial: Duration::from_millis(settings.dispatcher_retry_backoff_initial_time_in_ms),
             backoff_max: Duration::from_millis(settings.dispatcher_retry_backoff_max_time_in_ms),

@@ -327,6 +327,10 @@ settings! {
         "defaultRetentionSizeInMB" default_retention_size_in_mb: i64 = "0", within(-1..=i64::MAX), DYNAMIC;
         /// How long acked messages stay whatever the retention, so that a consumer can seek back over them.
         "retentionGraceSeconds" retention_grace_seconds: u64 = "5", within(0..=3600), FIXED;
+        /// How long a connected reader may stand still before the messages that only it needs are let go. 0: for ever.
+        "stalledReaderTimeoutSeconds" stalled_reader_timeout_seconds: u32 = "300", limit, DYNAMIC;
+        /// Whether subscriptions pass over stored messages that fail their checksums, rather than stop at them.
+        "autoSkipNonRecoverableData" auto_skip_non_recoverable_data: bool = "false", any, DYNAMIC;
         /// The age at which unacked messages expire. 0: never.
         "ttlDurationDefaultInSeconds" ttl_duration_default_in_seconds: u32 = "0", limit, DYNAMIC;
         /// Whether backlog quotas are enforced.
@@ -347,6 +351,8 @@ settings! {
         "brokerDeduplicationProducerInactivityTimeoutMinutes" broker_deduplication_producer_inactivity_timeout_minutes: u32 = "360", within(1..=u32::MAX), DYNAMIC;
         /// How many new bytes start a topic's compaction. 0: only on demand.
         "brokerServiceCompactionThresholdInBytes" broker_service_compaction_threshold_in_bytes: u64 = "0", limit, DYNAMIC;
+        /// Whether compaction keeps messages that have no key.
+        "topicCompactionRetainNullKey" topic_compaction_retain_null_key: bool = "false", any, DYNAMIC;
     }
 
     "Delivery" {
@@ -354,6 +360,8 @@ settings! {
         "maxUnackedMessagesPerConsumer" max_unacked_messages_per_consumer: u32 = "50000", limit, DYNAMIC;
         /// The most unacked messages of a Shared or Key_Shared subscription.
         "maxUnackedMessagesPerSubscription" max_unacked_messages_per_subscription: u32 = "200000", limit, DYNAMIC;
+        /// How long a consumer may hold a message before `geminga why` counts its subscription as blocked. 0: for ever.
+        "slowConsumerSeconds" slow_consumer_seconds: u32 = "30", limit, DYNAMIC;
         /// How many entries may wait for slow Key_Shared consumers while the others run ahead. 0: all move in step.
         "keySharedLookAhead" key_shared_look_ahead: u64 = "10000000", any, DYNAMIC;
         /// The first wait after a read that delivered nothing. It doubles each time.

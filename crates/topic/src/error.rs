@@ -30,6 +30,9 @@ pub enum Error {
     /// The disk or the object store failed.
     #[error("{0}")]
     Storage(String),
+    /// The subscription has no connected consumer of this name.
+    #[error("Consumer {0:?} not found")]
+    ConsumerNotFound(String),
 }
 
 impl Error {
@@ -39,6 +42,7 @@ impl Error {
             Self::SubscriptionNotFound(_) => ServerError::SubscriptionNotFound,
             Self::SubscriptionExists | Self::InUse(_) => ServerError::ConsumerBusy,
             Self::MessageNotFound | Self::NotAllowed(_) | Self::CompactionRunning => ServerError::NotAllowedError,
+            Self::ConsumerNotFound(_) => ServerError::ConsumerNotFound,
             Self::Storage(_) => ServerError::PersistenceError,
         }
     }

@@ -25,6 +25,24 @@ impl Topic {
         self.change(move |task| task.delete_subscription(task.find(&name)?, force)).await
     }
 
+    /// Disconnects a subscription's consumer, whose unacked messages go to the others. If several have the name, the
+    /// address says which. Gives the number that were disconnected.
+    pub async fn disconnect_consumer(
+        &self,
+        subscription: &str,
+        consumer: &str,
+        address: Option<&str>,
+    ) -> Result<usize, Error> {
+        let (subscription, consumer, address) =
+            (subscription.to_owned(), consumer.to_owned(), address.map(str::to_owned));
+        self.change(move |task| task.disconnect_named(&subscription, &consumer, address.as_deref())).await
+    }
+
+    /// Whether it has no entries, no producers, and no consumers but those that take any schema.
+    pub async fn is_unused(&self) -> Result<bool, Error> {
+        self.ask(|task| Ok(task.is_unused())).await
+    }
+
     /// A subscription's properties.
     pub async fn subscription_properties(&self, name: &str) -> Result<Properties, Error> {
         let name = name.to_owned();

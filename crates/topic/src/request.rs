@@ -96,6 +96,8 @@ pub struct ConsumerRequest {
     pub rollback: Option<Duration>,
     /// Whether it reads the compacted topic.
     pub read_compacted: bool,
+    /// Whether it takes whatever schema the topic has, or comes to have.
+    pub auto_consume: bool,
     /// Its Key_Shared hash ranges, if it does not use auto-split.
     pub sticky: Option<Vec<RangeInclusive<u16>>>,
     /// Whether Key_Shared may deliver a key out of order.
@@ -123,6 +125,7 @@ impl ConsumerRequest {
             start_message_id: None,
             rollback: None,
             read_compacted: false,
+            auto_consume: false,
             sticky: None,
             out_of_order: false,
             epoch: None,

@@ -34,6 +34,10 @@ pub struct TopicStats {
     pub publish_rate_limited_times: u64,
     pub(crate) earliest_msg_publish_time_in_backlogs: u64,
     pub(crate) last_publish_time_stamp: u64,
+    /// Left for the caller to fill in.
+    pub topic_creation_time_stamp: u64,
+    /// Ours: for each reason that is holding a producer up now, for how many seconds it has.
+    pub producer_blocked_seconds: BTreeMap<&'static str, f64>,
     pub publishers: Vec<PublisherStats>,
     pub(crate) waiting_publishers: u64,
     pub subscriptions: BTreeMap<String, SubscriptionStats>,
@@ -129,6 +133,8 @@ pub struct SubscriptionStats {
     pub(crate) draining_hashes_unacked_messages: u64,
     pub non_contiguous_deleted_messages_ranges: u64,
     pub subscription_properties: Properties,
+    /// Ours: for how long a consumer has held the oldest unacked delivery.
+    pub oldest_unacked_age_seconds: f64,
     /// Ours: how often a read has been put off.
     pub read_backoffs_total: u64,
     /// Ours: for each reason that is keeping messages from a consumer now, for how many seconds it has.
@@ -160,6 +166,8 @@ pub struct ConsumerStats {
     pub last_acked_timestamp: u64,
     pub last_consumed_timestamp: u64,
     pub last_consumed_flow_timestamp: u64,
+    /// Ours: for how long it has held its oldest unacked delivery.
+    pub oldest_unacked_age_seconds: f64,
     #[serde(flatten)]
     pub peer: PeerStats,
 }

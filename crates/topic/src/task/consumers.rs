@@ -24,6 +24,7 @@ pub(super) struct ConsumerState {
     pub(super) paused: bool,
     pub(super) epoch: Option<u64>,
     pub(super) read_compacted: bool,
+    auto_consume: bool,
     pub(super) told_of_end: bool,
     pub(super) since: u64,
     pub(super) metadata: Properties,
@@ -154,6 +155,7 @@ impl Task {
             paused: false,
             epoch: request.epoch.filter(|_| subscription.is_single()),
             read_compacted: request.read_compacted,
+            auto_consume: request.auto_consume,
             told_of_end: false,
             since: self.now,
             metadata: request.metadata,
@@ -192,6 +194,35 @@ impl Task {
             let (outbox, wire_id) = (link.client.outbox.clone(), link.wire_id);
             self.promises.push(Promise::Farewell(Farewell { outbox, wire_id, write: reply::close_consumer }));
         }
+    }
+
+    pub(crate) fn is_unused(&self) -> bool {
+        let mut consumers = self.subscriptions.values().flat_map(|subscription| subscription.consumers.values());
+        self.log.first() == self.log.end() && self.producers.by_id.is_empty() && consumers.all(|each| each.auto_consume)
+    }
+
+    pub(crate) fn disconnect_named(
+        &mut self,
+        subscription: &str,
+        name: &str,
+        address: Option<&str>,
+    ) -> Result<usize, Error> {
+        let id = self.find(subscription)?;
+        let subscription = &self.subscriptions[&id];
+        let mut chosen = subscription.dispatcher.status(self.now).consumers;
+        let address_of = |id| subscription.consumers[&id].link.client.address.to_string();
+        chosen.retain(|each| each.name == name && address.is_none_or(|address| address_of(each.id) == address));
+        if chosen.is_empty() {
+            return Err(Error::ConsumerNotFound(name.into()));
+        } else if chosen.len() > 1 && address.is_none() {
+            return Err(Error::NotAllowed(format!("{} consumers are named {name:?}: give an address", chosen.len())));
+        }
+        for consumer in &chosen {
+            let Some(link) = self.remove_consumer(consumer.id) else { continue };
+            let (outbox, wire_id) = (link.client.outbox.clone(), link.wire_id);
+            self.promises.push(Promise::Farewell(Farewell { outbox, wire_id, write: reply::close_consumer }));
+        }
+        Ok(chosen.len())
     }
 
     fn remove_consumer(&mut self, consumer: ConsumerId) -> Option<Tether> {

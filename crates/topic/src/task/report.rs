@@ -116,6 +116,10 @@ impl Task {
                 .iter()
                 .map(|consumer| consumer.draining_hashes_unacked_messages)
                 .sum(),
+            oldest_unacked_age_seconds: consumers
+                .iter()
+                .map(|each| each.oldest_unacked_age_seconds)
+                .fold(0.0, f64::max),
             consumers,
             non_contiguous_deleted_messages_ranges: cursor.holes(),
             subscription_properties: subscription.properties.clone(),
@@ -225,6 +229,8 @@ fn consumer_stats(state: &ConsumerState, status: &ConsumerStatus, keyed: bool, n
         last_acked_timestamp: state.acked.last,
         last_consumed_timestamp: state.sent.messages.last,
         last_consumed_flow_timestamp: state.last_flow,
+        oldest_unacked_age_seconds: status.oldest_unacked.map_or(0, |held| now.saturating_sub(held.since)) as f64
+            / 1000.0,
         peer: peer(&state.link.client, state.since, &state.metadata),
     }
 }
