@@ -14,9 +14,10 @@ pub struct Record {
     pub key_hash: u16,
     /// What kind of entry this is.
     pub flags: Flags,
-    /// When the broker took the entry. It never falls within a topic.
+    /// When the broker took the entry. It falls only where the broker's clock was set back.
     pub broker_time: u64,
     /// The latest publish time of this entry and all before it: producers' clocks disagree, but this can be searched.
+    /// An entry that is dated far ahead of the broker's clock has its own time here, and later entries ignore it.
     pub max_publish_time: u64,
     /// The entry is not delivered before this time; 0 if it is not delayed.
     pub deliver_at: u64,

@@ -129,7 +129,8 @@ impl RunBuilder {
 
     /// Keeps the entries for which `keep` is true. It sees them in order, and may change anything but their size.
     pub fn retain(&mut self, mut keep: impl FnMut(&mut Record, &[u8]) -> bool) {
-        let (mut read, mut written) = (0, 0);
+        let mut read = 0;
+        let mut written = 0;
         self.records.retain_mut(|record| {
             let payload = read..read + record.size as usize;
             read = payload.end;
@@ -146,9 +147,16 @@ impl RunBuilder {
     }
 
     /// Gives the entries their offsets and times, and moves `stamp` past them.
-    pub fn finish(mut self, stamp: &mut Stamp) -> Run {
+    pub fn finish(self, stamp: &mut Stamp) -> Run {
+        self.finish_with(stamp, u64::max)
+    }
+
+    /// Like [`finish`](Self::finish), but `publish_time` decides what each record holds as its `max_publish_time`. It
+    /// is given that of the record before, and the entry's own publish time.
+    #[inline]
+    pub fn finish_with(mut self, stamp: &mut Stamp, mut publish_time: impl FnMut(u64, u64) -> u64) -> Run {
         for record in &mut self.records {
-            stamp.max_publish_time = stamp.max_publish_time.max(record.max_publish_time);
+            stamp.max_publish_time = publish_time(stamp.max_publish_time, record.max_publish_time);
             record.offset = stamp.offset;
             record.broker_time = stamp.broker_time;
             record.max_publish_time = stamp.max_publish_time;

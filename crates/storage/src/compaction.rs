@@ -1,5 +1,6 @@
 //! Writing a compacted copy. The caller chooses what to keep.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use entry::Run;
@@ -52,16 +53,40 @@ impl Compaction {
         Self { home, builder: PieceBuilder::default(), compacted, end: 0, bytes: 0, failure: None }
     }
 
+    /// The most memory that this holds, apart from the run that is being pushed.
+    pub fn buffer_bytes(&self) -> usize {
+        self.home.as_ref().map_or(0, |(_, session)| session.engine.tuning.segment_bytes as usize / 2)
+    }
+
+    /// Where the caller may make unnamed temporary files: the data folder if there is one, or else `$TMPDIR` or
+    /// `/var/tmp`. It is not `/tmp`, which is often held in memory.
+    pub fn scratch_dir(&self) -> PathBuf {
+        match self.home.as_ref().and_then(|(_, session)| session.engine.medium.local()) {
+            Some(local) => local.disk.path().into(),
+            None => std::env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from),
+        }
+    }
+
+    /// Fails while the disk is too full for a copy, or once the log has ended.
+    pub fn check_room(&self) -> Result<(), Error> {
+        let Some((stream, session)) = &self.home else { return Ok(()) };
+        match stream.ended() {
+            Some(error) => Err(error.clone()),
+            None => session.engine.medium.check_room(),
+        }
+    }
+
     /// Adds entries, which keep their offsets. Runs must come in rising order.
     pub async fn push(&mut self, run: Run) -> Result<(), Error> {
-        let (Some((_, session)), Some(last)) = (&self.home, run.records().last()) else { return Ok(()) };
+        let Some(last) = run.records().last().filter(|_| self.home.is_some()) else { return Ok(()) };
         if run.records()[0].offset < self.end {
             return Err(Error::Refused("compacted entries must come in rising order"));
         }
         self.builder.push_entries(run.records(), run.data(), self.bytes);
         self.compacted.copy.entries += run.records().len() as u64;
-        (self.end, self.bytes) = (last.offset + 1, self.bytes + run.data().len() as u64);
-        if self.builder.len() as u64 >= session.engine.tuning.segment_bytes / 2 { self.write().await } else { Ok(()) }
+        self.end = last.offset + 1;
+        self.bytes += run.data().len() as u64;
+        if self.builder.len() >= self.buffer_bytes() { self.write().await } else { Ok(()) }
     }
 
     /// Ends a copy that stands for the entries below `horizon`.
@@ -76,12 +101,10 @@ impl Compaction {
 
     async fn write(&mut self) -> Result<(), Error> {
         let Some((stream, session)) = &self.home else { return Ok(()) };
-        if let Some(error) = self.failure.as_ref().or(stream.ended()) {
+        if let Some(error) = &self.failure {
             return Err(error.clone());
         }
-        if let Some(local) = session.engine.medium.local().filter(|local| local.is_full()) {
-            return Err(local.full_error());
-        }
+        self.check_room()?;
         let draft = session.files.draft(Kind::Segment);
         let mut file = FileBuilder::new(draft.id);
         if let Some(piece) = std::mem::take(&mut self.builder).finish(&mut file, stream.incarnation, true) {

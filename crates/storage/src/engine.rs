@@ -1,17 +1,20 @@
 //! What outlives any one journal: the medium, the metadata store, and the proof that the two belong together.
 
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::SystemTime;
 
 use budget::Budget;
 use metadata::{Metadata, Version};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
+use crate::cache::Cache;
 use crate::error::{Error, Result};
 use crate::format::VERSION;
+use crate::format::block::Block;
+use crate::format::file::Sealed;
 use crate::format::records::{Head, IDENTITY, JOURNAL_COUNTER, LEDGER_COUNTER};
 use crate::medium::Medium;
 use crate::medium::disk::Folder;
@@ -28,15 +31,14 @@ pub(crate) struct Engine {
     pub(crate) budget: Budget,
     pub(crate) tuning: Tuning,
     pub(crate) runtime: tokio::runtime::Handle,
+    /// The tables of the pieces that were last read, of all topics.
+    pub(crate) tables: Mutex<Cache<Sealed, Arc<[Block]>>>,
+    /// Limits the reads of all topics together, and so their buffers, threads and open files.
+    pub(crate) reads: Semaphore,
     /// Counts the calls for a ledger id.
     ledgers_asked: AtomicU64,
     /// Ids that are taken from the counter, and how many calls had been made by then.
     ledgers: tokio::sync::Mutex<(Range<u64>, u64)>,
-}
-
-/// Unpredictable enough that a client cannot guess it.
-pub(crate) fn random() -> u64 {
-    RandomState::new().hash_one(SystemTime::now())
 }
 
 /// Fails if a later release wrote the data in `dir`, and changes nothing. Call it before opening anything for writing.
@@ -44,7 +46,7 @@ pub fn check_format(dir: &Path) -> Result<(), Error> {
     let local = Local::new(Arc::new(Folder(dir.into())));
     match local.get(FORMAT_FILE)?.map(|text| parse_format(&text, local.locate(FORMAT_FILE))) {
         Some(Err(newer @ Error::Newer { .. })) => Err(newer),
-        // Damage is for a start to refuse, and for salvage to mend.
+        // Damage passes here, so that salvage can mend it. A start refuses it later.
         _ => Ok(()),
     }
 }
@@ -54,7 +56,7 @@ fn format_text(identity: &str) -> String {
     format!("{text}crc {:08x}\n", crc32c::crc32c(text.as_bytes()))
 }
 
-/// Gives the identity.
+/// Checks the format file, and gives the store's identity.
 fn parse_format(bytes: &[u8], file: String) -> Result<String> {
     let text = String::from_utf8_lossy(bytes);
     let mut lines = text.lines();
@@ -68,8 +70,17 @@ fn parse_format(bytes: &[u8], file: String) -> Result<String> {
 
 impl Engine {
     pub(crate) fn new(medium: Medium, metadata: Arc<dyn Metadata>, budget: Budget, tuning: Tuning) -> Arc<Self> {
-        let (runtime, ledgers) = (tokio::runtime::Handle::current(), (0..0, 0).into());
-        Arc::new(Self { medium, metadata, budget, tuning, runtime, ledgers_asked: 0.into(), ledgers })
+        Arc::new(Self {
+            medium,
+            metadata,
+            runtime: tokio::runtime::Handle::current(),
+            tables: Cache::new(&budget, budget.limit() / 16).into(),
+            reads: Semaphore::new(tuning.reads_max),
+            ledgers_asked: 0.into(),
+            ledgers: (0..0, 0).into(),
+            budget,
+            tuning,
+        })
     }
 
     /// The identity that the format file gives.
@@ -121,8 +132,8 @@ impl Engine {
         }
     }
 
-    /// For a store that is not set up: fails if it has files all the same.
-    pub(crate) async fn refuse_strays(&self) -> Result<()> {
+    /// Fails if a store that is not set up has files all the same.
+    pub(crate) async fn refuse_files_without_metadata(&self) -> Result<()> {
         if !self.medium.list().await?.is_empty() && !self.check_identity().await? {
             let place = self.medium.locate("");
             return Err(Error::Setup(format!("{place} holds stored topics, but their metadata is missing")));
@@ -135,8 +146,8 @@ impl Engine {
         if self.check_identity().await? {
             return Ok(());
         }
-        self.refuse_strays().await?;
-        match self.metadata.put(IDENTITY, format!("{:016x}", random()).into(), None).await {
+        self.refuse_files_without_metadata().await?;
+        match self.metadata.put(IDENTITY, format!("{:016x}", rand::random::<u64>()).into(), None).await {
             Ok(_) | Err(metadata::Error::Conflict { .. }) => self.write_format().await,
             Err(error) => Err(error.into()),
         }
@@ -148,7 +159,7 @@ impl Engine {
         self.medium.publish(FORMAT_FILE, format_text(&String::from_utf8_lossy(&identity)).into()).await
     }
 
-    /// An id above all that were given before this call. Callers at the same time share one write.
+    /// Gives a ledger id above all that were given before this call. Concurrent callers share one write.
     pub(crate) async fn next_ledger(&self) -> Result<u64> {
         let call = self.ledgers_asked.fetch_add(1, SeqCst);
         let (ids, covered) = &mut *self.ledgers.lock().await;
@@ -158,7 +169,8 @@ impl Engine {
             let asked = self.ledgers_asked.load(SeqCst);
             let count = if alone { 256 } else { asked - call };
             let last = self.metadata.increment(LEDGER_COUNTER, count).await?;
-            (*ids, *covered) = (last + 1 - count..last + 1, asked);
+            *ids = last + 1 - count..last + 1;
+            *covered = asked;
         }
         ids.start += 1;
         Ok(ids.start - 1)

@@ -33,7 +33,7 @@ pub fn journal(commits: &[&[u8]]) -> usize {
     let applies = |(sequence, changes): &(u64, &&[u8])| state.apply(*sequence, changes, Position::default()).is_some();
     let applied = (1..).zip(commits).take_while(applies).count();
     assert!(state.is_complete());
-    state.bytes_before(state.manifest.end / 2);
+    state.bytes_before(state.manifest.end / 2, |_| None);
     state.first_unacked_extent();
     assert_eq!(Manifest::decode(Input(&state.manifest.encode())).as_ref(), Some(&state.manifest));
     assert_eq!(Notes::decode(Input(&state.notes.encode())).as_ref(), Some(&state.notes));
@@ -54,7 +54,9 @@ pub fn segment(bytes: &[u8]) -> usize {
 
     let mut input = Input(bytes);
     let block = Block::decode(&mut input).and_then(|block| {
-        let (mut records, mut again, mut index) = (Vec::new(), Vec::new(), Vec::new());
+        let mut records = Vec::new();
+        let mut again = Vec::new();
+        let mut index = Vec::new();
         Block { crc: crc32c(input.0), ..block }.records(input.0, &mut records)?;
         let rebuilt = Block { data_len: block.data_len, ..Block::build(&records, &[], 0, &mut index) };
         assert!(rebuilt.records(&index, &mut again).is_some() && again == records);
@@ -74,7 +76,8 @@ pub fn segment(bytes: &[u8]) -> usize {
             }
         }
     });
-    let (head, journal) = (Head::decode("", bytes).is_ok(), JournalRecord::decode("", bytes).is_ok());
+    let head = Head::decode("", bytes).is_ok();
+    let journal = JournalRecord::decode("", bytes).is_ok();
     let passed =
         [manifest.is_some(), notes.is_some(), block.is_some(), table.is_some(), directory.is_some(), head, journal];
     passed.into_iter().filter(|&passed| passed).count()

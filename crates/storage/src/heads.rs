@@ -1,4 +1,4 @@
-//! Head swaps. All that wait go into one transaction, which also checks that this journal is still open.
+//! Changes to topics' heads. All waiting swaps share one transaction, which also checks that this journal is open.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -32,17 +32,20 @@ pub(crate) enum Swapped {
 }
 
 pub(crate) async fn run(session: Arc<Session>, mut requests: mpsc::UnboundedReceiver<Swap>) {
-    let (mut waiting, mut arrived) = (VecDeque::new(), Vec::new());
+    let mut waiting = VecDeque::new();
+    let mut arrived = Vec::new();
     while !waiting.is_empty() || requests.recv_many(&mut arrived, usize::MAX).await > 0 {
         waiting.extend(arrived.drain(..).chain(std::iter::from_fn(|| requests.try_recv().ok())));
-        let (mut transaction, mut keys, mut batch) = (begin(&session), FxHashSet::default(), Vec::new());
+        let mut transaction = begin(&session);
+        let mut keys = FxHashSet::default();
+        let mut batch = Vec::new();
         while transaction.bytes() < TRANSACTION_BYTES_MAX * 9 / 10
             && let Some(swap) = waiting.pop_front_if(|swap| keys.insert(swap.key.clone()))
         {
             add(&mut transaction, &swap);
             batch.push(swap);
         }
-        if let Err(error) = settle(&session, transaction, &mut batch).await {
+        if let Err(error) = commit_swaps(&session, transaction, &mut batch).await {
             // The journal fails before any caller hears of it, so that none deletes a file that a head may refer to.
             return session.fail(error);
         }
@@ -64,8 +67,10 @@ fn add(transaction: &mut Transaction, swap: &Swap) {
 }
 
 /// Answers every swap. An error means that the journal is closed, or that an outcome stays unknown.
-async fn settle(session: &Session, mut transaction: Transaction, batch: &mut Vec<Swap>) -> Result<()> {
-    let (engine, started, mut in_doubt) = (&session.engine, Instant::now(), false);
+async fn commit_swaps(session: &Session, mut transaction: Transaction, batch: &mut Vec<Swap>) -> Result<()> {
+    let engine = &session.engine;
+    let started = Instant::now();
+    let mut in_doubt = false;
     while !batch.is_empty() {
         let outcome = match commit(engine, transaction).await {
             Ok(versions) => {
@@ -82,14 +87,14 @@ async fn settle(session: &Session, mut transaction: Transaction, batch: &mut Vec
             }
         };
         match outcome {
-            Ok(()) => session.metadata_trouble.clear(),
-            Err(error) if error.is_fenced() || (in_doubt && started.elapsed() >= engine.tuning.patience) => {
+            Ok(()) => session.metadata_error.clear(),
+            Err(error) if error.is_fenced() || (in_doubt && started.elapsed() >= engine.tuning.retry_time) => {
                 return Err(error);
             }
             Err(error) if in_doubt => {
-                session.metadata_trouble.report(&error);
+                session.metadata_error.report(&error);
                 session.check_room().await;
-                sleep(engine.tuning.patience / 600).await;
+                sleep(engine.tuning.retry_time / 600).await;
             }
             Err(error) => batch.drain(..).for_each(|swap| _ = swap.reply.send(Err(error.clone()))),
         }

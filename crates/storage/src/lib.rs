@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod cache;
 mod check;
 mod compaction;
 mod engine;
@@ -20,6 +21,7 @@ mod state;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod time;
 mod upkeep;
 
 pub use check::{Problem, Report, check, salvage};

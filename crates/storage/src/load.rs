@@ -44,7 +44,7 @@ pub(crate) fn apply_replay(engine: &Engine, state: &mut State, replay: &Replay) 
     for commit in replay.streams.get(&state.head.stream).into_iter().flatten() {
         let position = commit.position;
         state.apply(commit.sequence, &commit.changes, position).ok_or_else(|| damage(position.file, position.at))?;
-        state.touch(position);
+        state.mark_unsaved(position);
     }
     let (file, at) = replay.tail.map_or((0, 0), |(file, at)| (file.number, at));
     if state.is_complete() { Ok(()) } else { Err(damage(file, at)) }
@@ -71,7 +71,7 @@ impl Session {
                 ),
                 None => tracing::info!("recovering topics from journal {id}"),
             }
-            Ok(Arc::new(replay))
+            Ok(Arc::new(replay.charged_to(&self.engine.budget)))
         };
         cell.get_or_try_init(read).await.cloned()
     }
@@ -106,7 +106,8 @@ impl Session {
             earlier.end(Error::Fenced);
             self.release(&earlier).await?;
         }
-        let (engine, key) = (&self.engine, head_key(name));
+        let engine = &self.engine;
+        let key = head_key(name);
         loop {
             let (expected, mut state) = match engine.head(&key).await? {
                 None if !create => return Ok(None),
@@ -128,7 +129,7 @@ impl Session {
                 }
                 Some((head, version)) if head.journal != 0 => {
                     self.recover(name, head, version).await?;
-                    self.wakes_sweeper.notify_one();
+                    self.sweeper_wakeup.notify_one();
                     continue;
                 }
                 Some((head, version)) => match read_state(engine, head, version).await {

@@ -16,16 +16,20 @@ use crate::format::block::{Block, fill};
 use crate::format::change::{Change, Offsets};
 use crate::format::checkpoint::{CompactedCopy, Manifest};
 use crate::format::group::Staged;
+use crate::format::piece::Piece;
 use crate::reader::Reader;
 use crate::session::Session;
 use crate::state::{Stream, interpolate};
 use crate::storage::Storage;
+use crate::time::{BrokerClock, CLOCK_STEPS_KEY, PUBLISH_TIME_KEY, PublishTimes};
 
 /// How many entries share a ledger id. Java tools pack a ledger id and an entry id into 64 bits.
 pub const LEDGER_ENTRIES: u64 = 1 << 28;
 
 /// Positions in a file have 32 bits.
 const COMMIT_BYTES_MAX: usize = 1 << 30;
+
+const SCRATCH_BYTES_MAX: usize = 1024;
 
 /// Names a commit of one [`Log`]. Commits become durable in order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -75,13 +79,15 @@ pub struct Log {
     first: u64,
     bytes_before: u64,
     stamp: Stamp,
+    clock: BrokerClock,
+    publish_times: PublishTimes,
     bytes_end: u64,
     last: Option<Record>,
     last_is_staged: bool,
     ledgers: Vec<u64>,
-    /// Asked for long before it is needed, since an append cannot wait.
+    /// The next ledger id is asked for long before it is needed, since an append cannot wait.
     next_ledger: Option<oneshot::Receiver<u64>>,
-    /// With the sequence number of the commit that sets it.
+    /// The compacted copy, with the sequence number of the commit that sets it.
     compacted: Option<(u64, Arc<CompactedCopy>)>,
 }
 
@@ -107,18 +113,29 @@ impl Log {
 
     pub(crate) async fn durable(stream: Arc<Stream>, session: Arc<Session>, storage: Storage) -> Result<Self> {
         let mut log = {
-            let state = stream.state.lock();
+            let mut state = stream.state.lock();
             let cursors = state.notes.cursors.iter().map(|(&id, stored)| StoredCursor {
                 id: CursorId(id),
                 name: stored.name.clone(),
                 cursor: stored.cursor.clone(),
                 properties: stored.properties.clone().into(),
             });
-            let values = state.notes.values.iter().map(|(key, value)| (key.clone(), value.clone().into()));
+            let values = state
+                .notes
+                .values
+                .iter()
+                .filter(|(key, _)| ![CLOCK_STEPS_KEY, PUBLISH_TIME_KEY].contains(&key.as_str()));
+            let values = values.map(|(key, value)| (key.clone(), value.clone().into()));
             let recovered = Recovered { cursors: cursors.collect(), values: values.collect() };
             let base = state.manifest.sequence;
             let home = Home::Durable { stream: stream.clone(), session: session.clone(), base, _storage: storage };
-            Self::new(home, &state.manifest, recovered)
+            let mut log = Self::new(home, &state.manifest, recovered);
+            let value = |key| state.notes.values.get(key).map(Vec::as_slice);
+            log.publish_times = PublishTimes::recover(log.last, value(PUBLISH_TIME_KEY));
+            log.clock = BrokerClock::recover(value(CLOCK_STEPS_KEY));
+            log.stamp.broker_time = log.clock.set_back_at(log.end()).unwrap_or(log.stamp.broker_time);
+            state.clock = log.clock.clone();
+            log
         };
         if log.will_need_ledger(log.end()) {
             let (sender, receiver) = oneshot::channel();
@@ -145,6 +162,8 @@ impl Log {
                 broker_time: last.broker_time,
                 max_publish_time: last.max_publish_time,
             },
+            clock: BrokerClock::default(),
+            publish_times: PublishTimes::default(),
             bytes_end: manifest.bytes_end,
             last: manifest.last,
             last_is_staged: true,
@@ -190,11 +209,12 @@ impl Log {
     fn bytes_below(&self, offset: u64) -> u64 {
         match &self.home {
             Home::Durable { .. } if offset <= self.first => self.bytes_before,
-            Home::Durable { stream, .. } if offset < self.end() => {
+            Home::Durable { stream, session, .. } if offset < self.end() => {
+                let table_of = |piece: &Piece| session.engine.tables.lock().peek(&piece.table).cloned();
                 let state = stream.state.lock();
                 let durable = (state.manifest.end, state.manifest.bytes_end);
                 let staged = interpolate(durable, (self.end(), self.bytes_end), offset);
-                if offset < durable.0 { state.bytes_before(offset) } else { staged }.max(self.bytes_before)
+                if offset < durable.0 { state.bytes_before(offset, table_of) } else { staged }.max(self.bytes_before)
             }
             _ => self.bytes_end,
         }
@@ -203,7 +223,21 @@ impl Log {
     /// Fails while the disk is too full for more entries.
     pub fn check_room(&self) -> Result<(), Error> {
         let Home::Durable { session, .. } = &self.home else { return Ok(()) };
-        session.engine.medium.local().filter(|local| local.is_full()).map_or(Ok(()), |local| Err(local.full_error()))
+        session.engine.medium.check_room()
+    }
+
+    /// Tells the log the wall clock's time, as [`append`](Self::append) does too. Call it before a search by broker
+    /// time, so that entries age properly even though the clock has been set back. It may stage a change.
+    pub fn set_clock(&mut self, now: u64) {
+        if self.clock.advance(now, self.end(), self.stamp.broker_time) {
+            self.stamp.broker_time = now;
+            self.set_value(CLOCK_STEPS_KEY, Some(&self.clock.encode()));
+        }
+        if let Home::Durable { stream, .. } = &self.home
+            && self.clock.has_steps()
+        {
+            stream.state.lock().clock = self.clock.clone();
+        }
     }
 
     /// Gives the entries their offsets and stages them. An error leaves the log as it was, and usable.
@@ -216,13 +250,19 @@ impl Log {
         if self.will_need_ledger(end) {
             self.cover(end)?;
         }
-        self.stamp.broker_time = self.stamp.broker_time.max(now);
-        let run = entries.finish(&mut self.stamp);
+        self.set_clock(now);
+        if !entries.is_empty() {
+            self.stamp.broker_time = self.stamp.broker_time.max(now);
+        }
+        let broker_time = self.stamp.broker_time;
+        let run = entries.finish_with(&mut self.stamp, |before, own| self.publish_times.next(before, own, broker_time));
         if let Some(last) = run.records().last() {
-            (self.last, self.last_is_staged) = (Some(*last), false);
+            self.last = Some(*last);
+            self.last_is_staged = false;
         }
         if let Home::Durable { .. } = self.home {
-            let (mut records, mut at) = (run.records(), 0);
+            let mut records = run.records();
+            let mut at = 0;
             while !records.is_empty() {
                 let (count, size) = fill(records, 0, 0);
                 let data = run.data().slice(at..at + size);
@@ -230,7 +270,9 @@ impl Log {
                 self.stage(Change::Append(block));
                 self.staged.blocks.push((block.index_len, data));
                 self.staged.blocks_len += block.index_len as usize + size;
-                (records, at, self.bytes_end) = (&records[count..], at + size, block.bytes_end());
+                records = &records[count..];
+                at += size;
+                self.bytes_end = block.bytes_end();
             }
         }
         Ok(Arc::new(run))
@@ -264,14 +306,16 @@ impl Log {
         change.encode(&mut self.staged.changes);
     }
 
-    /// Sets or removes a small piece of the topic's state, such as a producer's last sequence id.
+    /// Sets or removes a small piece of the topic's state, such as a producer's last sequence id. Keys that
+    /// start with `storage/` are kept for the log itself.
     pub fn set_value(&mut self, key: &str, value: Option<&[u8]>) {
         self.stage(Change::Value { key, value });
     }
 
     /// Stores a new cursor.
     pub fn create_cursor(&mut self, name: &str, cursor: &Cursor, properties: &[u8]) -> CursorId {
-        let (id, mut stored) = (self.next_cursor, Vec::new());
+        let id = self.next_cursor;
+        let mut stored = Vec::new();
         cursor.encode(&mut stored);
         self.stage(Change::CreateCursor { id, name, cursor: &stored, properties });
         self.next_cursor += 1;
@@ -327,7 +371,8 @@ impl Log {
     pub fn trim(&mut self, first: u64) {
         let first = first.min(self.end());
         if first > self.first {
-            (self.bytes_before, self.first) = (self.bytes_below(first), first);
+            self.bytes_before = self.bytes_below(first);
+            self.first = first;
             self.stage(Change::Trim { first, bytes_before: self.bytes_before });
         }
     }
@@ -347,11 +392,17 @@ impl Log {
             && let Some(last) = self.last
         {
             self.stage(Change::Last(last));
+            if let Some(value) = self.publish_times.value_to_store(&last) {
+                self.set_value(PUBLISH_TIME_KEY, Some(&value));
+            }
         }
         if self.staged.changes.is_empty() {
             return self.committed;
         }
         self.committed.0 += 1;
+        // One huge ack must not leave its buffer behind.
+        self.scratch.clear();
+        self.scratch.shrink_to(SCRATCH_BYTES_MAX);
         match &mut self.home {
             Home::Volatile { end, waker } => {
                 self.staged.changes.clear();
@@ -365,7 +416,7 @@ impl Log {
         self.committed
     }
 
-    /// Ready when a newer ticket is durable. An error is final: drop the log, and open the topic again.
+    /// It is ready when a newer ticket is durable. An error is final: drop the log, and open the topic again.
     pub fn poll_durable(&mut self, cx: &mut Context) -> Poll<Result<Ticket, Error>> {
         let (durable, ended) = match &mut self.home {
             Home::Volatile { waker, .. } => {
@@ -389,7 +440,7 @@ impl Log {
     pub fn reader(&self) -> Reader {
         match &self.home {
             Home::Volatile { end, .. } => Reader::of_nothing(end.clone()),
-            Home::Durable { stream, session, .. } => Reader::new(stream.clone(), session.engine.medium.clone(), None),
+            Home::Durable { stream, session, .. } => Reader::new(stream.clone(), session.engine.clone(), None),
         }
     }
 
@@ -401,7 +452,7 @@ impl Log {
     /// Reads the compacted copy, which has gaps and outlives trims. It ends at the present horizon, for good.
     pub fn compacted_reader(&self) -> Option<Reader> {
         let Home::Durable { stream, session, .. } = &self.home else { return None };
-        Some(Reader::new(stream.clone(), session.engine.medium.clone(), Some(self.compacted.clone()?)))
+        Some(Reader::new(stream.clone(), session.engine.clone(), Some(self.compacted.clone()?)))
     }
 
     /// Begins a new compacted copy, which can be written from another task.

@@ -24,7 +24,7 @@ impl Options {
     }
 }
 
-/// Fixed for each medium. Tests shrink them.
+/// Sizes and times that are fixed for each medium. Tests shrink them.
 #[derive(Clone, Debug)]
 pub(crate) struct Tuning {
     /// A journal file on disk ends with the group that takes it past this.
@@ -33,8 +33,11 @@ pub(crate) struct Tuning {
     pub(crate) group_bytes: usize,
     /// The most payload in one segment, which is held in memory while it is written.
     pub(crate) segment_bytes: u64,
+    /// How many reads of topics run at once, and how many bytes of blocks each fetches in one round.
+    pub(crate) reads_max: usize,
+    pub(crate) read_bytes: usize,
     /// Entries that are still wanted at this age leave the journal.
-    pub(crate) ripe_age: Duration,
+    pub(crate) retirement_age: Duration,
     /// The journal retires this often, and whenever `round_bytes` can go.
     pub(crate) round_interval: Duration,
     pub(crate) round_bytes: u64,
@@ -50,7 +53,7 @@ pub(crate) struct Tuning {
     /// A journal whose record has not changed for this long has lost its writer.
     pub(crate) abandoned_age: Duration,
     /// How long a write is retried before the journal is given up.
-    pub(crate) patience: Duration,
+    pub(crate) retry_time: Duration,
 }
 
 impl Tuning {
@@ -59,7 +62,9 @@ impl Tuning {
             file_bytes: 0,
             group_bytes: (options.budget.limit() as u64 / 64).clamp(MIB, 8 * MIB) as usize,
             segment_bytes: (options.budget.limit() as u64 / 16).clamp(2 * MIB, 32 * MIB),
-            ripe_age: options.grace.min(Duration::from_secs(30)) + Duration::from_millis(1500),
+            reads_max: (options.budget.limit() / (4 << 20)).clamp(4, 64),
+            read_bytes: (options.budget.limit() / 128).clamp(256 << 10, 4 << 20),
+            retirement_age: options.grace.min(Duration::from_secs(30)) + Duration::from_millis(1500),
             round_interval: Duration::from_secs(10),
             round_bytes: 64 * MIB,
             journal_bytes_max: 64 * MIB,
@@ -69,7 +74,7 @@ impl Tuning {
             sparse_age: Duration::from_secs(15),
             sweep_interval: Duration::from_secs(60),
             abandoned_age: Duration::from_secs(600),
-            patience: Duration::from_secs(30),
+            retry_time: Duration::from_secs(30),
         }
     }
 
@@ -77,10 +82,11 @@ impl Tuning {
         let base = Self::for_object_store(options);
         let file_bytes = (disk_bytes / 32).clamp(MIB / 4, 32 * MIB);
         // What is written in a short grace period is replayed in about as long, and need not be written a second time.
-        let journal_bytes_max = if base.ripe_age <= Duration::from_secs(10) { 16_384 * MIB } else { 1536 * MIB };
+        let journal_bytes_max = if base.retirement_age <= Duration::from_secs(10) { 16_384 * MIB } else { 1536 * MIB };
         Self {
             file_bytes,
             group_bytes: base.group_bytes.min(file_bytes as usize),
+            reads_max: (base.reads_max / 2).max(4),
             round_interval: Duration::from_secs(5),
             round_bytes: 2 * file_bytes,
             journal_bytes_max: (disk_bytes / 8).clamp(MIB, journal_bytes_max),

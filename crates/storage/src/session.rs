@@ -27,9 +27,9 @@ use crate::upkeep::{self, Request, Task};
 
 /// A failure that is being retried. It is logged once, and shows in the health check meanwhile.
 #[derive(Default)]
-pub(crate) struct Trouble(Mutex<Option<Error>>);
+pub(crate) struct RetriedError(Mutex<Option<Error>>);
 
-impl Trouble {
+impl RetriedError {
     pub(crate) fn report(&self, error: &Error) {
         if self.0.lock().replace(error.clone()).is_none() {
             tracing::warn!("storage is retrying: {error}");
@@ -61,10 +61,10 @@ pub(crate) struct Session {
     pub(crate) held: Mutex<FxHashMap<TopicName, Arc<Stream>>>,
     pub(crate) replays: Mutex<FxHashMap<u64, SharedReplay>>,
     pub(crate) last_stream: AtomicU64,
-    pub(crate) wakes_sweeper: Notify,
-    pub(crate) journal_trouble: Trouble,
-    pub(crate) metadata_trouble: Trouble,
-    pub(crate) upkeep_trouble: Trouble,
+    pub(crate) sweeper_wakeup: Notify,
+    pub(crate) journal_error: RetriedError,
+    pub(crate) metadata_error: RetriedError,
+    pub(crate) upkeep_error: RetriedError,
     swaps: mpsc::UnboundedSender<Swap>,
     requests: mpsc::UnboundedSender<Request>,
     failure: watch::Sender<Option<Error>>,
@@ -82,7 +82,8 @@ impl Running {
     /// Opens a new journal. Nothing is swept until [`sweep`](Self::sweep) is called.
     pub(crate) async fn start(engine: Arc<Engine>) -> Result<Self> {
         let (id, record) = OwnRecord::create(&engine).await?;
-        let ((swaps, swap_queue), (requests, request_queue)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (swaps, swap_queue) = mpsc::unbounded_channel();
+        let (requests, request_queue) = mpsc::unbounded_channel();
         let session = Arc::new(Session {
             id,
             journal: Journal::new(&engine.budget, &engine.tuning, engine.medium.local().is_some()),
@@ -92,10 +93,10 @@ impl Running {
             held: Mutex::default(),
             replays: Mutex::default(),
             last_stream: 0.into(),
-            wakes_sweeper: Notify::new(),
-            journal_trouble: Trouble::default(),
-            metadata_trouble: Trouble::default(),
-            upkeep_trouble: Trouble::default(),
+            sweeper_wakeup: Notify::new(),
+            journal_error: RetriedError::default(),
+            metadata_error: RetriedError::default(),
+            upkeep_error: RetriedError::default(),
             swaps,
             requests,
             failure: watch::Sender::new(None),
@@ -163,15 +164,13 @@ impl Session {
 
     pub(crate) fn health(&self) -> Result<()> {
         self.failure().map_or(Ok(()), Err)?;
-        if let Some(local) = self.engine.medium.local().filter(|local| local.is_full()) {
-            return Err(local.full_error());
-        }
-        [&self.journal_trouble, &self.metadata_trouble, &self.upkeep_trouble].into_iter().try_for_each(Trouble::check)
+        self.engine.medium.check_room()?;
+        [&self.journal_error, &self.metadata_error, &self.upkeep_error].into_iter().try_for_each(RetriedError::check)
     }
 
     pub(crate) async fn check_room(&self) {
         if let Some(local) = self.engine.medium.local() {
-            local.tend(Local::check_room).await;
+            local.run_infallible(Local::check_room).await;
         }
     }
 
@@ -211,13 +210,14 @@ impl Session {
         self.request(Task::Release(stream.clone()))
     }
 
-    /// The stream ends only when its turn comes: until then a retirement would release one that has ended.
+    /// The stream is not ended until upkeep deletes it, because a retirement would release a stream that has ended.
     pub(crate) fn delete(&self, stream: &Arc<Stream>) -> impl Future<Output = Result<()>> + use<> {
         self.request(Task::Delete(stream.clone()))
     }
 
     pub(crate) fn ask_for_ledger(self: &Arc<Self>) -> oneshot::Receiver<u64> {
-        let ((sender, receiver), engine) = (oneshot::channel(), self.engine.clone());
+        let (sender, receiver) = oneshot::channel();
+        let engine = self.engine.clone();
         self.engine.runtime.spawn(async move {
             while !sender.is_closed() {
                 match engine.next_ledger().await {

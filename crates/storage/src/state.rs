@@ -17,17 +17,18 @@ use crate::format::block::Block;
 use crate::format::change::Change;
 use crate::format::checkpoint::{Manifest, Notes, Subscription};
 use crate::format::codec::Input;
-use crate::format::file::{FileId, Sealed};
+use crate::format::file::FileId;
 use crate::format::group::{Position, place};
 use crate::format::piece::Piece;
 use crate::format::records::Head;
+use crate::time::BrokerClock;
 use crate::upkeep::files::Draft;
 
 /// One opening of one topic.
 pub(crate) struct Stream {
     pub(crate) name: TopicName,
     pub(crate) incarnation: u64,
-    /// The journal that has its commits, and what marks them there.
+    /// The journal that holds this stream's commits. They are tagged there with `id`.
     pub(crate) journal: u64,
     pub(crate) id: u64,
     pub(crate) state: Mutex<State>,
@@ -40,7 +41,9 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) fn new(name: TopicName, state: State) -> Arc<Self> {
         let Head { incarnation, journal, stream: id, .. } = state.head;
-        let (durable, waker, ended) = (state.manifest.sequence.into(), AtomicWaker::new(), OnceLock::new());
+        let durable = state.manifest.sequence.into();
+        let waker = AtomicWaker::new();
+        let ended = OnceLock::new();
         Arc::new(Self { name, incarnation, journal, id, state: state.into(), durable, waker, ended })
     }
 
@@ -48,7 +51,7 @@ impl Stream {
         self.ended.get()
     }
 
-    /// From now on no commit is confirmed, so a checkpoint taken after this has all that ever will be.
+    /// From now on no commit is confirmed, so a checkpoint that is taken later holds every confirmed one.
     pub(crate) fn end(&self, cause: Error) {
         let state = self.state.lock();
         _ = self.ended.set(cause);
@@ -67,11 +70,11 @@ impl Stream {
             self.durable.store(sequence, Ordering::Release);
         }
         // Even a commit that came too late keeps the journal from retiring: a replay needs all of them or none.
-        state.touch(position);
-        let news = !std::mem::replace(&mut state.listed, true);
+        state.mark_unsaved(position);
+        let is_newly_dirty = !std::mem::replace(&mut state.listed, true);
         drop(state);
         self.waker.wake();
-        news
+        is_newly_dirty
     }
 }
 
@@ -98,28 +101,29 @@ pub(crate) struct State {
     pub(crate) version: Version,
     /// The files that the head refers to.
     pub(crate) saved_files: Vec<FileId>,
-    /// The first commit that is in no checkpoint, and the first since one was begun.
+    /// Where the first commit lies that is in no checkpoint.
     pub(crate) unsaved: Option<Position>,
+    /// Where the first commit lies that came after the latest checkpoint was begun.
     pub(crate) since_snapshot: Option<Position>,
-    /// Compaction files that only the journal refers to, and the commit that does.
+    /// The files of a compacted copy that no checkpoint names yet, each with the commit that set the copy.
     pub(crate) drafts: Vec<(u64, Draft)>,
     /// The commit that last set the compacted copy.
     pub(crate) compacted_by: u64,
-    /// A checkpoint would free files.
+    /// Whether a checkpoint would free files.
     pub(crate) frees_files: bool,
-    /// Moving its pieces met damage, so they stay where they are.
+    /// Whether moving its pieces has met damage. They then stay where they are.
     pub(crate) damaged: bool,
-    /// It is in upkeep's list.
+    /// Whether it is in upkeep's list of dirty streams.
     pub(crate) listed: bool,
-    /// The head no longer names this stream.
+    /// Whether the head no longer names this stream.
     pub(crate) gone: bool,
 
     /// Rises whenever blocks move or go, so that a read which failed knows to look again.
     pub(crate) layout: u64,
-    /// The tables of the pieces that were last read.
-    pub(crate) tables: Vec<(Sealed, Arc<[Block]>)>,
-    /// The result of the last search, with exactly the bytes before it.
+    /// The offset that the last search found, and the exact number of payload bytes before it.
     pub(crate) found: Option<(u64, u64)>,
+    /// The log keeps this up to date, for its readers.
+    pub(crate) clock: BrokerClock,
     memory: Reservation,
 }
 
@@ -143,33 +147,35 @@ impl State {
             listed: false,
             gone: false,
             layout: 0,
-            tables: Vec::new(),
             found: None,
+            clock: BrokerClock::default(),
             memory,
         }
     }
 
-    pub(crate) fn touch(&mut self, position: Position) {
+    pub(crate) fn mark_unsaved(&mut self, position: Position) {
         self.unsaved.get_or_insert(position);
         self.since_snapshot.get_or_insert(position);
     }
 
-    /// Applies a commit whose blocks start at `position`. `None` if it does not follow from what came before.
+    /// Applies a commit whose blocks start at `position`. Gives `None` if it does not follow from the one before.
     ///
-    /// Of a commit that the checkpoint includes, only the places of its entries are new.
+    /// If the checkpoint already includes the commit, only the places of its entries are taken from it.
     pub(crate) fn apply(&mut self, sequence: u64, changes: &[u8], position: Position) -> Option<()> {
         let included = sequence <= self.manifest.sequence;
         if !included && sequence != self.manifest.sequence + 1 {
             return None;
         }
-        let (mut input, mut at) = (Input(changes), position.at);
+        let mut input = Input(changes);
+        let mut at = position.at;
         while !input.is_empty() {
             match Change::decode(&mut input)? {
                 Change::Append(mut block) => {
                     place(&mut block, &mut at)?;
                     if !included {
                         (block.first == self.manifest.end).then_some(())?;
-                        (self.manifest.end, self.manifest.bytes_end) = (block.end, block.bytes_end());
+                        self.manifest.end = block.end;
+                        self.manifest.bytes_end = block.bytes_end();
                     }
                     if block.end > self.manifest.moved {
                         self.extents.push_back(Extent { file: position.file, block });
@@ -184,14 +190,16 @@ impl State {
     }
 
     pub(crate) fn change(&mut self, sequence: u64, change: Change) -> Option<()> {
-        let (Notes { cursors, values }, manifest) = (&mut self.notes, &mut self.manifest);
+        let Notes { cursors, values } = &mut self.notes;
+        let manifest = &mut self.manifest;
         match change {
             Change::Append(_) => return None,
             Change::Last(record) => manifest.last = Some(record),
             Change::Ledger(id) => manifest.ledgers.push(id),
             Change::Trim { first, bytes_before } => {
                 (manifest.first..=manifest.end).contains(&first).then_some(())?;
-                (manifest.first, manifest.bytes_before) = (first, bytes_before);
+                manifest.first = first;
+                manifest.bytes_before = bytes_before;
                 self.drop_passed();
             }
             Change::Value { key, value: None } => _ = values.remove(key),
@@ -200,13 +208,16 @@ impl State {
                 None => _ = values.insert(key.into(), value.into()),
             },
             Change::CreateCursor { id, name, cursor, properties } => {
-                let (name, cursor, properties) = (name.into(), Cursor::decode(cursor).ok()?, properties.into());
+                let name = name.into();
+                let cursor = Cursor::decode(cursor).ok()?;
+                let properties = properties.into();
                 cursors.insert(id, Box::new(Subscription { name, cursor, properties }));
             }
             Change::DeleteCursor { id } => _ = cursors.remove(&id),
             Change::Compacted(copy) => {
                 self.frees_files |= manifest.compacted.is_some();
-                (manifest.compacted, self.compacted_by) = (copy, sequence);
+                manifest.compacted = copy;
+                self.compacted_by = sequence;
                 self.layout += 1;
             }
             Change::ResetCursor { id, .. }
@@ -233,9 +244,6 @@ impl State {
             manifest.pieces.drain(..pieces);
             self.frees_files = true;
         }
-        if manifest.pieces.is_empty() && manifest.compacted.is_none() {
-            self.tables = Vec::new();
-        }
         self.extents.drain(..extents);
         self.layout += u64::from(pieces + extents > 0);
     }
@@ -249,9 +257,11 @@ impl State {
     }
 
     /// The payload bytes of all entries before `offset`: exact at the edges of blocks, and interpolated between.
-    pub(crate) fn bytes_before(&self, offset: u64) -> u64 {
+    /// Within a piece, the blocks are known only if `table_of` has its table at hand.
+    pub(crate) fn bytes_before(&self, offset: u64, table_of: impl FnOnce(&Piece) -> Option<Arc<[Block]>>) -> u64 {
         let manifest = &self.manifest;
-        let (mut below, mut above) = ((manifest.first, manifest.bytes_before), (manifest.end, manifest.bytes_end));
+        let mut below = (manifest.first, manifest.bytes_before);
+        let mut above = (manifest.end, manifest.bytes_end);
         let mut narrow = |point: (u64, u64)| {
             if point.0 <= offset && point.0 > below.0 {
                 below = point;
@@ -264,11 +274,11 @@ impl State {
         if let Some(piece) = piece_from(&manifest.pieces, offset) {
             let edges = [(piece.first, piece.bytes_before), (piece.end, piece.bytes_end)];
             edges.iter().chain(&piece.waypoints).copied().for_each(&mut narrow);
-            let table = self.tables.iter().find(|(table, _)| *table == piece.table);
-            blocks[0] = table.and_then(|(_, table)| table.get(table.partition_point(|block| block.end <= offset)));
+            blocks[0] = table_of(piece)
+                .and_then(|table| table.get(table.partition_point(|block| block.end <= offset)).copied());
         }
         let extent = self.extents.get(self.extents.partition_point(|extent| extent.block.end <= offset));
-        blocks[1] = extent.map(|extent| &extent.block);
+        blocks[1] = extent.map(|extent| extent.block);
         for block in blocks.into_iter().flatten() {
             narrow((block.first, block.bytes_before));
             narrow((block.end, block.bytes_end()));
@@ -287,9 +297,10 @@ impl State {
         if self.extents.capacity() > 4 * self.extents.len() {
             self.extents.shrink_to(2 * self.extents.len());
         }
-        let cursors = self.notes.cursors.values().map(|subscription| subscription.cursor.memory_bytes());
-        let pieces = self.manifest.pieces.len() * 2 * size_of::<Piece>();
-        self.memory.resize(self.extents.capacity() * size_of::<Extent>() + pieces + cursors.sum::<usize>());
+        let compacted_pieces = self.manifest.compacted.as_ref().map_or(0, |copy| copy.pieces.len());
+        // The log has a list of the compacted pieces too, and each piece has its waypoints.
+        let pieces = (self.manifest.pieces.len() + 2 * compacted_pieces) * 2 * size_of::<Piece>();
+        self.memory.resize(self.extents.capacity() * size_of::<Extent>() + pieces + self.notes.memory_bytes());
     }
 }
 

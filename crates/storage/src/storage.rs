@@ -36,7 +36,7 @@ struct Shared {
     /// The present session, or why there is none.
     current: watch::Receiver<Result<Arc<Session>>>,
     supervisor: Mutex<Option<JoinHandle<()>>>,
-    /// Held for reading while a topic is opened, and false once the storage closes.
+    /// It is locked for reading while a topic is opened, and becomes false when the storage closes.
     is_open: RwLock<bool>,
     /// Openings of one topic take turns.
     turns: Mutex<FxHashMap<TopicName, Weak<tokio::sync::Mutex<()>>>>,
@@ -71,7 +71,9 @@ impl Storage {
     ///
     /// Credentials, region and endpoint come from the store's usual environment variables.
     pub async fn on_object_store(url: &str, metadata: Arc<dyn Metadata>, options: Options) -> Result<Self, Error> {
-        let (url, budget, tuning) = (url.to_owned(), options.budget.clone(), Tuning::for_object_store(&options));
+        let url = url.to_owned();
+        let budget = options.budget.clone();
+        let tuning = Tuning::for_object_store(&options);
         let remote =
             tokio::task::spawn_blocking(move || Remote::connect(&url, budget)).await.unwrap_or(Err(Error::Closed))?;
         Self::start(Engine::new(Medium::Remote(remote.into()), metadata, options.budget, tuning)).await
@@ -92,7 +94,9 @@ impl Storage {
         }
         let (publish, current) = watch::channel(Ok(running.session.clone()));
         let supervisor = Some(tokio::spawn(supervise(running, publish))).into();
-        let (is_open, turns, closed) = (true.into(), Mutex::default(), OnceCell::new());
+        let is_open = true.into();
+        let turns = Mutex::default();
+        let closed = OnceCell::new();
         Ok(Self(Arc::new(Shared { engine, current, supervisor, is_open, turns, closed })))
     }
 
@@ -100,19 +104,19 @@ impl Storage {
     pub(crate) async fn session(&self) -> Result<Arc<Session>> {
         let mut current = self.0.current.clone();
         let works = |session: &Result<Arc<Session>>| session.as_ref().is_ok_and(|session| session.failure().is_none());
-        _ = timeout(self.0.engine.tuning.patience / 10, current.wait_for(works)).await;
+        _ = timeout(self.0.engine.tuning.retry_time / 10, current.wait_for(works)).await;
         let session = current.borrow().clone()?;
         session.failure().map_or(Ok(session), Err)
     }
 
-    /// Takes a topic over from whoever had it. `None` if it does not exist and `create` is false.
+    /// Takes a topic over from whoever had it. Gives `None` if it does not exist and `create` is false.
     ///
     /// A `token` below that of an earlier owner is refused. A topic that is made is durable on return.
     pub async fn open(&self, name: &TopicName, token: u64, create: bool) -> Result<Option<Log>, Error> {
         if !name.is_persistent() {
             return Err(Error::Refused("a non-persistent topic has no stored log"));
         }
-        // In a task of its own, so that a caller who gives up leaves no head that nobody holds.
+        // It runs in a task of its own, so that a caller who gives up cannot leave a head that no log holds.
         let opening = self.clone().open_in_turn(name.clone(), token, create);
         self.0.engine.runtime.spawn(opening).await.unwrap_or(Err(Error::Closed))
     }
@@ -145,7 +149,8 @@ impl Storage {
     /// Deletes a topic, if it exists, even one that is too damaged to be opened. `token` is as for [`open`](Self::open).
     pub async fn delete(&self, name: &TopicName, token: u64) -> Result<(), Error> {
         // Read first, so that a topic which somebody opens or makes meanwhile is left alone.
-        let (key, metadata) = (head_key(name), &self.0.engine.metadata);
+        let key = head_key(name);
+        let metadata = &self.0.engine.metadata;
         let Some(record) = metadata.get(&key).await? else { return Ok(()) };
         let damage = match self.open(name, token, false).await {
             Ok(Some(log)) => return log.delete().await,
@@ -156,7 +161,7 @@ impl Storage {
         let session = self.session().await?;
         let Swapped::Done(_) = session.swap(name, Some(record.version), None).await? else { return Err(Error::Fenced) };
         tracing::warn!(topic = ?name, "deleted a topic that could not be opened: {damage}");
-        session.wakes_sweeper.notify_one();
+        session.sweeper_wakeup.notify_one();
         Ok(())
     }
 
@@ -212,7 +217,7 @@ pub(crate) async fn remove_journal(engine: &Engine, id: u64) -> Result<()> {
         _ = engine.medium.delete(files.into_iter().map(|(file, _)| file).filter(is_part).collect()).await;
     }
     if let Some(local) = engine.medium.local() {
-        local.tend(Local::drop_reserve).await;
+        local.run_infallible(Local::drop_reserve).await;
     }
     Ok(())
 }
@@ -220,14 +225,15 @@ pub(crate) async fn remove_journal(engine: &Engine, id: u64) -> Result<()> {
 async fn supervise(mut running: Running, current: watch::Sender<Result<Arc<Session>>>) {
     loop {
         running.sweep();
-        let (engine, id) = (running.session.engine.clone(), running.session.id);
+        let engine = running.session.engine.clone();
+        let id = running.session.id;
         let cause = running.session.failed().await;
         _ = current.send_replace(Err(cause.clone()));
         let end = running.stop().await;
         if cause == Error::Closed {
             return;
         }
-        let mut pause = engine.tuning.patience / 3000;
+        let mut pause = engine.tuning.retry_time / 3000;
         running = loop {
             sleep(pause).await;
             // What was written after a failed sync may be in memory only, so the record says where to stop.

@@ -131,7 +131,8 @@ pub(crate) async fn salvage_with(engine: &Arc<Engine>, progress: Progress<'_>) -
 }
 
 fn engine(dir: &Path, metadata: Arc<dyn Metadata>) -> Arc<Engine> {
-    let (local, options) = (Local::new(Arc::new(Folder(dir.into()))), Options::new(Budget::new(256 << 20)));
+    let local = Local::new(Arc::new(Folder(dir.into())));
+    let options = Options::new(Budget::new(256 << 20));
     let tuning = Tuning::for_disk(&options, local.total_bytes);
     Engine::new(Medium::Local(local.into()), metadata, options.budget, tuning)
 }

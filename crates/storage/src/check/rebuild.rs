@@ -16,7 +16,8 @@ use crate::state::{Extent, State};
 /// A manifest made of the pieces that the segments' directories list. Some may have been replaced or trimmed since.
 pub(super) fn manifest(incarnation: u64, mut listed: Vec<(bool, Piece)>) -> Manifest {
     listed.sort_by_key(|(_, piece)| (piece.first, Reverse(piece.end)));
-    let (mut pieces, mut copy) = (Vec::<Piece>::new(), Vec::<Piece>::new());
+    let mut pieces = Vec::<Piece>::new();
+    let mut copy = Vec::<Piece>::new();
     for (compacted, piece) in listed {
         if compacted {
             copy.push(piece);
@@ -28,10 +29,14 @@ pub(super) fn manifest(incarnation: u64, mut listed: Vec<(bool, Piece)>) -> Mani
     }
     let mut manifest = Manifest::new(incarnation);
     if let (Some(first), Some(last)) = (pieces.first(), pieces.last()) {
-        (manifest.first, manifest.bytes_before) = (first.first, first.bytes_before);
-        (manifest.moved, manifest.end, manifest.bytes_end) = (last.end, last.end, last.bytes_end);
+        manifest.first = first.first;
+        manifest.bytes_before = first.bytes_before;
+        manifest.moved = last.end;
+        manifest.end = last.end;
+        manifest.bytes_end = last.bytes_end;
         let mut record = Record::new(last.end - 1);
-        (record.broker_time, record.max_publish_time) = (last.broker_time, last.publish_time);
+        record.broker_time = last.broker_time;
+        record.max_publish_time = last.publish_time;
         manifest.last = Some(record);
     }
     // Pieces of several compactions cannot be told apart, and a mix could bring back a deleted key.
@@ -40,7 +45,9 @@ pub(super) fn manifest(incarnation: u64, mut listed: Vec<(bool, Piece)>) -> Mani
     if let Some(horizon) = copy.last().map(|last| last.end).filter(|_| is_one_copy) {
         manifest.compacted = Some(CompactedCopy { horizon, entries: 0, pieces: copy });
         if pieces.is_empty() {
-            (manifest.first, manifest.moved, manifest.end) = (horizon, horizon, horizon);
+            manifest.first = horizon;
+            manifest.moved = horizon;
+            manifest.end = horizon;
         }
     }
     Manifest { pieces, ..manifest }
@@ -51,7 +58,8 @@ pub(super) fn hold_entries(state: &mut State) {
     const NAME: &str = "salvaged";
     let cursors = &mut state.notes.cursors;
     cursors.retain(|_, subscription| subscription.name != NAME);
-    let (id, cursor) = (cursors.keys().max().map_or(0, |last| last + 1), Cursor::new(state.manifest.first));
+    let id = cursors.keys().max().map_or(0, |last| last + 1);
+    let cursor = Cursor::new(state.manifest.first);
     cursors.insert(id, Box::new(Subscription { name: NAME.into(), cursor, properties: Vec::new() }));
 }
 
@@ -61,7 +69,8 @@ pub(super) fn apply(state: &mut State, commits: &[Commit]) -> bool {
     for Commit { sequence, changes, position } in commits {
         let included = *sequence <= state.manifest.sequence;
         has_gaps |= *sequence > state.manifest.sequence + 1;
-        let (mut input, mut at) = (Input(changes), position.at);
+        let mut input = Input(changes);
+        let mut at = position.at;
         while let Some(change) = Change::decode(&mut input) {
             match change {
                 Change::Append(mut block) => {
@@ -86,7 +95,8 @@ pub(super) fn apply(state: &mut State, commits: &[Commit]) -> bool {
 }
 
 fn reach(manifest: &mut Manifest, end: u64, bytes_end: u64) {
-    (manifest.end, manifest.bytes_end) = (manifest.end.max(end), manifest.bytes_end.max(bytes_end));
+    manifest.end = manifest.end.max(end);
+    manifest.bytes_end = manifest.bytes_end.max(bytes_end);
 }
 
 /// Moves the end past every ack, so that no new entry is born acked.

@@ -24,9 +24,11 @@ pub(super) async fn repair(engine: &Arc<Engine>, survey: &mut Survey) -> Result<
     }
     let running = Running::start(engine.clone()).await?;
     let session = running.session.clone();
-    let (mut drafts, mut releases) = (Vec::new(), Vec::new());
+    let mut drafts = Vec::new();
+    let mut releases = Vec::new();
     for (name, mut state) in std::mem::take(&mut survey.topics) {
-        let (incarnation, manifest) = (state.head.incarnation, &mut state.manifest);
+        let incarnation = state.head.incarnation;
+        let manifest = &mut state.manifest;
         let mut copier = Copier { session: &session, bad_files: &survey.bad_files, incarnation, drafts: &mut drafts };
         copier.replace_damaged(&mut manifest.pieces, false).await?;
         if let Some(copy) = &mut manifest.compacted {
@@ -44,7 +46,8 @@ pub(super) async fn repair(engine: &Arc<Engine>, survey: &mut Survey) -> Result<
     }
     running.stop().await;
 
-    let (mut set_aside, journals) = (std::mem::take(&mut survey.bad_files), engine.journal_ids(JOURNALS).await?);
+    let mut set_aside = std::mem::take(&mut survey.bad_files);
+    let journals = engine.journal_ids(JOURNALS).await?;
     let is_named = |file: &FileId| {
         let path = engine.medium.locate(&file.to_string());
         survey
@@ -78,7 +81,8 @@ struct Copier<'a> {
 impl Copier<'_> {
     /// Copies the sound blocks of the pieces that lie in damaged files. For a compacted copy it counts the entries.
     async fn replace_damaged(&mut self, pieces: &mut Vec<Piece>, compacted: bool) -> Result<u64> {
-        let (engine, mut entries) = (&self.session.engine, 0);
+        let engine = &self.session.engine;
+        let mut entries = 0;
         for piece in std::mem::take(pieces) {
             let is_bad = self.bad_files.contains(&piece.file());
             let mut builder = PieceBuilder::default();

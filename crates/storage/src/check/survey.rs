@@ -32,7 +32,7 @@ pub(super) struct Survey {
     /// The damaged files that something refers to.
     pub(super) bad_files: BTreeSet<FileId>,
     /// The first damage in each file, whether or not it matters.
-    flaws: BTreeMap<FileId, Error>,
+    file_damage: BTreeMap<FileId, Error>,
     /// What the directories list: for each incarnation the pieces, and whether they are of a compacted copy.
     listed: FxHashMap<u64, Vec<(bool, Piece)>>,
     /// The offsets that are sound, for the piece at each place.
@@ -49,7 +49,8 @@ pub(super) struct Examined {
 
 /// Looks at each block of a piece, given its whole file if that exists.
 pub(super) fn examine(engine: &Engine, piece: &Piece, file: Option<&Bytes>) -> Examined {
-    let (id, mut found) = (piece.file(), Examined::default());
+    let id = piece.file();
+    let mut found = Examined::default();
     let Some((file, blocks)) = file.and_then(|file| Some((file, piece.blocks(piece.table.span.of(file)?)?))) else {
         let cause = match file {
             None => engine.medium.missing(id),
@@ -93,7 +94,7 @@ pub(super) async fn survey(engine: &Engine, progress: Progress<'_>) -> Result<Su
     files.sort_unstable();
     match engine.check_identity().await {
         Ok(true) => {}
-        Ok(false) => engine.refuse_strays().await?,
+        Ok(false) => engine.refuse_files_without_metadata().await?,
         Err(cause @ Error::Damaged { .. }) => {
             survey.bad_format = true;
             survey.add(cause, None, Loss::Nothing);
@@ -131,10 +132,10 @@ pub(super) async fn survey(engine: &Engine, progress: Progress<'_>) -> Result<Su
         survey.topic(engine, &present, name, head, version).await?;
     }
     // Damage that no topic has met lies in a frame, or in a part that is dead.
-    for (file, cause) in std::mem::take(&mut survey.flaws) {
+    for (file, cause) in std::mem::take(&mut survey.file_damage) {
         let path = engine.medium.locate(&file.to_string());
-        let is_told = |problem: &Problem| matches!(&problem.cause, Error::Damaged { file, .. } if *file == path);
-        if survey.bad_files.contains(&file) && !survey.report.problems.iter().any(is_told) {
+        let is_reported = |problem: &Problem| matches!(&problem.cause, Error::Damaged { file, .. } if *file == path);
+        if survey.bad_files.contains(&file) && !survey.report.problems.iter().any(is_reported) {
             survey.add(cause, None, Loss::Nothing);
         }
     }
@@ -149,7 +150,8 @@ impl Survey {
 
     /// Notes what is sound of a piece, and gives what is not.
     fn examine(&mut self, engine: &Engine, piece: &Piece, file: Option<&Bytes>) -> Vec<(Range<u64>, Error)> {
-        let (Examined { sound, lost }, mut ranges) = (examine(engine, piece, file), Vec::<Range<u64>>::new());
+        let Examined { sound, lost } = examine(engine, piece, file);
+        let mut ranges = Vec::<Range<u64>>::new();
         for (block, ..) in sound {
             match ranges.last_mut() {
                 Some(last) if last.end == block.first => last.end = block.end,
@@ -162,26 +164,30 @@ impl Survey {
 
     async fn verify_file(&mut self, engine: &Engine, id: FileId) -> Result<()> {
         let file = engine.medium.get(id.to_string()).await?.unwrap_or_default();
-        let mut flaw = (!file.starts_with(&MAGIC)).then(|| engine.medium.damage(id, 0u64, "its header is wrong"));
+        let mut first_damage =
+            (!file.starts_with(&MAGIC)).then(|| engine.medium.damage(id, 0u64, "its header is wrong"));
         let directory = read_directory(&file);
         if directory.is_none() {
             let at = file.len().saturating_sub(8) as u64;
-            flaw.get_or_insert(engine.medium.damage(id, at, "its directory fails its checksum"));
+            first_damage.get_or_insert(engine.medium.damage(id, at, "its directory fails its checksum"));
         }
         for part in directory.into_iter().flatten() {
             match part {
                 Part::Blob(part) if part.span.of(&file).and_then(|bytes| part.open(bytes)).is_none() => {
-                    flaw.get_or_insert(engine.medium.damage(id, part.span.at, BAD_CHECKPOINT));
+                    first_damage.get_or_insert(engine.medium.damage(id, part.span.at, BAD_CHECKPOINT));
                 }
                 Part::Blob(_) => {}
                 Part::Piece { incarnation, compacted, piece } => {
-                    flaw =
-                        flaw.or(self.examine(engine, &piece, Some(&file)).into_iter().next().map(|(_, cause)| cause));
+                    first_damage = first_damage.or(self
+                        .examine(engine, &piece, Some(&file))
+                        .into_iter()
+                        .next()
+                        .map(|(_, cause)| cause));
                     self.listed.entry(incarnation).or_default().push((compacted, piece));
                 }
             }
         }
-        self.flaws.extend(flaw.map(|flaw| (id, flaw)));
+        self.file_damage.extend(first_damage.map(|first_damage| (id, first_damage)));
         Ok(())
     }
 
@@ -238,17 +244,19 @@ impl Survey {
                 self.part(engine, (&name, Loss::Subscriptions), notes, Notes::decode).await?,
             ),
         };
-        let (has_manifest, has_notes) = (manifest.is_some(), notes.is_some());
+        let has_manifest = manifest.is_some();
+        let has_notes = notes.is_some();
         let listed = self.listed.remove(&head.incarnation).unwrap_or_default();
         let table_of = |piece: &Piece| (piece.file(), piece.table.span.at, piece.table.crc);
         let listed_tables: BTreeSet<_> = listed.iter().map(|(_, piece)| table_of(piece)).collect();
         let manifest = manifest.unwrap_or_else(|| rebuild::manifest(head.incarnation, listed));
         let mut state = State::new(head, version, manifest, notes.unwrap_or_default(), engine.budget.charge(0));
-        let (mut lost, mut lost_commits) = (Vec::new(), false);
+        let mut lost = Vec::new();
+        let mut lost_commits = false;
 
-        // What is known to be gone, with no better cause than this.
+        // Entries that are missing for no known reason are blamed on this.
         let checkpoint = head.checkpoint.map(|[part, _]| (part.span.file, part.span.at));
-        let mut vague = checkpoint.map(|(file, at)| engine.medium.damage(file, at, BAD_CHECKPOINT));
+        let mut fallback_cause = checkpoint.map(|(file, at)| engine.medium.damage(file, at, BAD_CHECKPOINT));
         if head.journal != 0 {
             self.read_journal(engine, head.journal).await?;
             let replay = &self.replays[&head.journal];
@@ -263,14 +271,14 @@ impl Survey {
             if is_damaged {
                 lost.extend(drop_bad_extents(engine, &mut state).await?);
             }
-            vague = if has_manifest { Some(cause) } else { vague };
+            fallback_cause = if has_manifest { Some(cause) } else { fallback_cause };
         }
         rebuild::cover_acks(&mut state);
         if lost_commits || !has_notes {
             rebuild::hold_entries(&mut state);
         }
 
-        let is_bad = |file: &FileId| self.flaws.contains_key(file) || !present.contains(file);
+        let is_bad = |file: &FileId| self.file_damage.contains_key(file) || !present.contains(file);
         let used = state.manifest.segments().into_keys().chain(checkpoint.map(|(file, _)| file));
         let mut bad: BTreeSet<_> = used.filter(is_bad).collect();
         let copy = state.manifest.compacted.iter().flat_map(|copy| &copy.pieces).map(|piece| (true, piece));
@@ -289,7 +297,7 @@ impl Survey {
                 }
             }
         }
-        if let Some(cause) = vague {
+        if let Some(cause) = fallback_cause {
             let known: Vec<_> = lost.iter().map(|(range, _)| range.clone()).collect();
             let from = if has_manifest { state.manifest.moved } else { state.manifest.first };
             lost.extend(rebuild::gaps(&state, from, known).into_iter().map(|gap| (gap, cause.clone())));
@@ -298,8 +306,8 @@ impl Survey {
         let first = state.manifest.first;
         self.report.topics += 1;
         // A damaged or salvaged piece has gaps.
-        let (journal, counted) =
-            (state.extents.iter().map(|extent| extent.block.first..extent.block.end), &self.counted);
+        let journal = state.extents.iter().map(|extent| extent.block.first..extent.block.end);
+        let counted = &self.counted;
         let pieces =
             state.manifest.pieces.iter().filter_map(|piece| counted.get(&(piece.file(), piece.at))).flatten().cloned();
         self.report.entries +=
@@ -323,7 +331,8 @@ impl Survey {
 async fn drop_bad_extents(engine: &Engine, state: &mut State) -> Result<Vec<(Range<u64>, Error)>> {
     let mut lost = Vec::new();
     for extent in std::mem::take(&mut state.extents) {
-        let (file, block) = (FileId::of_journal(state.head.journal, extent.file), extent.block);
+        let file = FileId::of_journal(state.head.journal, extent.file);
+        let block = extent.block;
         let parts = damage(engine.medium.read(block_spans(&(file, block)).into()).await)?;
         match parts.and_then(|parts| verify(engine, file, &block, &parts[0], &parts[1])) {
             Ok(()) => state.extents.push_back(extent),
@@ -335,6 +344,6 @@ async fn drop_bad_extents(engine: &Engine, state: &mut State) -> Result<Vec<(Ran
 
 /// A stream for salvage to release, which writes a new checkpoint whatever the old one holds.
 pub(super) fn stream_of(name: TopicName, mut state: State) -> std::sync::Arc<Stream> {
-    state.touch(Default::default());
+    state.mark_unsaved(Default::default());
     Stream::new(name, state)
 }

@@ -39,14 +39,15 @@ pub(crate) struct Block {
     pub(crate) index_len: u32,
     pub(crate) data_at: u32,
     pub(crate) data_len: u32,
-    /// Of the index.
+    /// The checksum of the index.
     pub(crate) crc: u32,
 }
 
 impl Block {
     /// Appends the index of `records`, which is not empty, to `out`. The positions are left to the caller.
     pub(crate) fn build(records: &[Record], data: &[u8], bytes_before: u64, out: &mut Vec<u8>) -> Self {
-        let (start, first) = (out.len(), records[0].offset);
+        let start = out.len();
+        let first = records[0].offset;
         out.reserve(24 + 5 * records.len());
         out.fixed32(crc32c(data));
         let mut before = &Record::new(first.wrapping_sub(1));
@@ -75,14 +76,17 @@ impl Block {
     /// Appends the block's records to `out`, or gives `None` if `index` is not this block's.
     pub(crate) fn records(&self, index: &[u8], out: &mut Vec<Record>) -> Option<()> {
         let mut input = Input(index.get(4..).filter(|_| crc32c(index) == self.crc)?);
-        let (mut record, mut next, mut bytes) = (Record::new(self.first.wrapping_sub(1)), self.first, 0);
+        let mut record = Record::new(self.first.wrapping_sub(1));
+        let mut next = self.first;
+        let mut bytes = 0;
         out.reserve(((self.end - self.first) as usize).min(index.len() / 2));
         while !input.is_empty() {
             take_record(&mut record, &mut input)?;
             if record.offset < next || record.offset >= self.end {
                 return None;
             }
-            (next, bytes) = (record.offset + 1, bytes + u64::from(record.size));
+            next = record.offset + 1;
+            bytes += u64::from(record.size);
             out.push(record);
         }
         (next == self.end && bytes == u64::from(self.data_len)).then_some(())
@@ -93,7 +97,7 @@ impl Block {
         crc32c(index) == self.crc && data_is_sound(index, data)
     }
 
-    /// All but the positions, which follow from the block's place in its list.
+    /// Writes all but the positions, which follow from the block's place in its list.
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         for number in [self.first, self.end - self.first, self.bytes_before, self.broker_time, self.publish_time] {
             out.number(number);
@@ -127,9 +131,11 @@ pub(crate) fn data_is_sound(index: &[u8], data: &[u8]) -> bool {
 
 /// How many of `records` go into a block that already has this many entries and bytes, and their size.
 pub(crate) fn fill(records: &[Record], entries: usize, bytes: usize) -> (usize, usize) {
-    let (mut count, mut size) = (0, 0);
+    let mut count = 0;
+    let mut size = 0;
     for record in records {
-        (count, size) = (count + 1, size + record.size as usize);
+        count += 1;
+        size += record.size as usize;
         if entries + count >= BLOCK_ENTRIES || bytes + size >= BLOCK_BYTES {
             break;
         }
@@ -187,7 +193,9 @@ fn put_record(record: &Record, before: &Record, out: &mut Vec<u8>) {
 fn take_record(record: &mut Record, input: &mut Input) -> Option<()> {
     let tag = input.byte()?;
     record.size = input.number32()?;
-    (record.offset, record.deliver_at, record.chunk) = (record.offset.wrapping_add(1), 0, None);
+    record.offset = record.offset.wrapping_add(1);
+    record.deliver_at = 0;
+    record.chunk = None;
     if tag == 0 {
         return Some(());
     }
@@ -218,7 +226,7 @@ fn take_record(record: &mut Record, input: &mut Input) -> Option<()> {
     Some(())
 }
 
-/// One record on its own, as the first of a block that starts at offset 0.
+/// Writes one record on its own, as the first of a block that starts at offset 0.
 pub(crate) fn encode_record(record: &Record, out: &mut Vec<u8>) {
     put_record(record, &Record::new(u64::MAX), out);
 }

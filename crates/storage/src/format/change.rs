@@ -137,7 +137,8 @@ impl<'a> Offsets<'a> {
     /// Keeps those below `end`. Gives `None` if there are none.
     pub(crate) fn new(offsets: &[u64], end: u64, scratch: &'a mut Vec<u8>) -> Option<Self> {
         scratch.clear();
-        let (mut offsets, mut before) = (offsets.iter().copied().filter(|&offset| offset < end).peekable(), 0);
+        let mut offsets = offsets.iter().copied().filter(|&offset| offset < end).peekable();
+        let mut before = 0;
         while let Some(start) = offsets.next() {
             let mut length = 1;
             while length < RUN_MAX && offsets.next_if_eq(&(start + length)).is_some() {
@@ -152,7 +153,8 @@ impl<'a> Offsets<'a> {
     }
 
     pub(crate) fn each(self, mut visit: impl FnMut(Range<u64>)) -> Option<()> {
-        let (mut input, mut end) = (Input(self.0), 0u64);
+        let mut input = Input(self.0);
+        let mut end = 0u64;
         while !input.is_empty() {
             let zigzag = input.number()?;
             let start = end.wrapping_add((zigzag >> 1) ^ (zigzag & 1).wrapping_neg());

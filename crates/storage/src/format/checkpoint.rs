@@ -121,14 +121,24 @@ pub(crate) struct Subscription {
 /// A topic's cursors and values.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Notes {
-    /// Boxed, since a tree's smallest node has room for eleven.
+    /// They are boxed, since the tree's smallest node has room for eleven values.
     pub(crate) cursors: BTreeMap<u64, Box<Subscription>>,
     pub(crate) values: BTreeMap<String, Vec<u8>>,
 }
 
 impl Notes {
+    /// About how much memory they hold.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        let of_cursor = |one: &Subscription| one.name.len() + one.cursor.memory_bytes() + one.properties.len();
+        let cursors = self.cursors.values().map(|subscription| of_cursor(subscription));
+        let values =
+            self.values.iter().map(|(key, value)| 2 * size_of::<(String, Vec<u8>)>() + key.len() + value.len());
+        cursors.chain(values).sum()
+    }
+
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let (mut out, mut cursor) = (Vec::new(), Vec::new());
+        let mut out = Vec::new();
+        let mut cursor = Vec::new();
         out.count(self.cursors.len());
         for (id, subscription) in &self.cursors {
             cursor.clear();
@@ -146,7 +156,9 @@ impl Notes {
 
     pub(crate) fn decode(mut input: Input) -> Option<Self> {
         let cursors = input.list(|input| {
-            let (id, name, cursor) = (input.amount()?, input.text()?.into(), Cursor::decode(input.blob()?).ok()?);
+            let id = input.amount()?;
+            let name = input.text()?.into();
+            let cursor = Cursor::decode(input.blob()?).ok()?;
             Some((id, Box::new(Subscription { name, cursor, properties: input.blob()?.into() })))
         })?;
         let values = input.list(|input| Some((input.text()?.into(), input.blob()?.into())))?;

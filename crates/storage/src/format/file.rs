@@ -37,10 +37,11 @@ impl FileId {
         Self { kind: Kind::Journal, journal, number }
     }
 
-    /// `None` for a name that is not one of ours.
+    /// Gives `None` for a name that is not one of ours.
     pub(crate) fn parse(name: &str) -> Option<Self> {
         let (journal, rest) = name.split_once('-')?;
-        let (journal, number) = (journal.parse().ok()?, rest.split_once('.')?.0.parse().ok()?);
+        let journal = journal.parse().ok()?;
+        let number = rest.split_once('.')?.0.parse().ok()?;
         let ids = [Kind::Journal, Kind::Segment, Kind::Checkpoint].map(|kind| Self { kind, journal, number });
         ids.into_iter().find(|id| id.to_string() == name)
     }
@@ -58,7 +59,7 @@ impl fmt::Display for FileId {
 }
 
 /// A range of a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Span {
     pub(crate) file: FileId,
     pub(crate) at: u32,
@@ -70,14 +71,14 @@ impl Span {
         u64::from(self.at) + u64::from(self.len)
     }
 
-    /// Its bytes, out of the whole file's.
+    /// Picks the span's bytes out of the whole file.
     pub(crate) fn of<'a>(&self, file: &'a [u8]) -> Option<&'a [u8]> {
         file.get(self.at as usize..)?.get(..self.len as usize)
     }
 }
 
 /// A range of a file, and the CRC of what must be there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Sealed {
     pub(crate) span: Span,
     pub(crate) crc: u32,
@@ -88,7 +89,7 @@ impl Sealed {
         (crc32c(bytes) == self.crc).then_some(Input(bytes))
     }
 
-    /// 28 bytes.
+    /// Always writes 28 bytes.
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         out.fixed64(self.span.file.journal);
         out.fixed64(self.span.file.number);
@@ -183,7 +184,8 @@ impl FileBuilder {
     }
 
     pub(crate) fn finish(mut self) -> Vec<Bytes> {
-        let (len, crc) = (self.directory.len() as u32, crc32c(&self.directory));
+        let len = self.directory.len() as u32;
+        let crc = crc32c(&self.directory);
         self.directory.fixed32(len);
         self.directory.fixed32(crc);
         self.body.push(self.directory.into());
@@ -199,7 +201,8 @@ pub(crate) fn read_directory(file: &[u8]) -> Option<Vec<Part>> {
     if directory.is_empty() || trailer.fixed32()? != crc32c(directory) {
         return None;
     }
-    let (mut input, mut parts) = (Input(directory), Vec::new());
+    let mut input = Input(directory);
+    let mut parts = Vec::new();
     while let Some(kind) = input.byte() {
         parts.push(match kind {
             0 => Part::Blob(Sealed::decode(&mut input, Kind::Checkpoint)?),

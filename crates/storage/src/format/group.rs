@@ -129,7 +129,8 @@ impl GroupBuilder {
     /// The group's bytes, padded so that it ends at a multiple of `align`.
     pub(crate) fn finish(self, nonce: u64, position: Position, ends_file: bool, align: usize) -> (Header, Vec<Bytes>) {
         static PADDING: [u8; 4096] = [0; 4096];
-        let (len, at) = (self.len(), position.at as usize);
+        let len = self.len();
+        let at = position.at as usize;
         let padded_len = (at + len).next_multiple_of(align) - at;
         let header = Header {
             file: position.file,
@@ -156,19 +157,24 @@ pub(crate) struct Commit {
     pub(crate) position: Position,
 }
 
-/// The commits of the group that starts at `at` in `file`, by stream. `None` unless they are sound.
+/// The commits of the group that starts at `at` in `file`, by stream. Gives `None` unless they are sound.
 ///
 /// With `whole`, their blocks must be sound too.
 pub(crate) fn read_commits(header: &Header, file: &[u8], at: u32, whole: bool) -> Option<Vec<(u64, Commit)>> {
     at.checked_add(header.padded_len)?;
     let commits = file.get(at as usize + HEADER_BYTES..)?.get(..header.commits_len as usize)?;
     let commits = Bytes::copy_from_slice(Some(commits).filter(|bytes| crc32c(bytes) == header.commits_crc)?);
-    let (mut input, mut blocks_at, mut found) = (Input(&commits), header.blocks_at(at), Vec::new());
+    let mut input = Input(&commits);
+    let mut blocks_at = header.blocks_at(at);
+    let mut found = Vec::new();
     while !input.is_empty() {
-        let (stream, sequence, blocks_len) = (input.number()?, input.amount()?, input.number32()?);
+        let stream = input.number()?;
+        let sequence = input.amount()?;
+        let blocks_len = input.number32()?;
         let changes = commits.slice_ref(input.blob()?);
         let position = Position { file: header.file, at: blocks_at, group: header.group };
-        let (mut rest, mut next) = (Input(&changes), blocks_at);
+        let mut rest = Input(&changes);
+        let mut next = blocks_at;
         while !rest.is_empty() {
             if let Change::Append(mut block) = Change::decode(&mut rest)? {
                 place(&mut block, &mut next)?;

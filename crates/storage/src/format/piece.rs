@@ -28,7 +28,7 @@ pub(crate) struct Piece {
     /// The times of the last entry.
     pub(crate) broker_time: u64,
     pub(crate) publish_time: u64,
-    /// A few offsets inside with the bytes before them, to estimate a backlog's size without a read.
+    /// A few offsets within the piece, each with the bytes before it. They let a backlog's size be estimated without a read.
     pub(crate) waypoints: Box<[(u64, u64)]>,
 }
 
@@ -45,10 +45,13 @@ impl Piece {
     /// The blocks that the table lists, or `None` if it is not this piece's table.
     pub(crate) fn blocks(&self, table: &[u8]) -> Option<Vec<Block>> {
         let mut input = self.table.open(table)?;
-        let (mut data_at, mut index_at, mut end) = (self.at, self.at.checked_add(self.data_len)?, self.first);
+        let mut data_at = self.at;
+        let mut index_at = self.at.checked_add(self.data_len)?;
+        let mut end = self.first;
         let blocks = input.list(|input| {
             let block = Block { data_at, index_at, ..Block::decode(input).filter(|block| block.first >= end)? };
-            (data_at, index_at) = (data_at.checked_add(block.data_len)?, index_at.checked_add(block.index_len)?);
+            data_at = data_at.checked_add(block.data_len)?;
+            index_at = index_at.checked_add(block.index_len)?;
             end = block.end;
             Some(block)
         })?;
@@ -72,10 +75,14 @@ impl Piece {
 
     pub(crate) fn decode(input: &mut Input) -> Option<Self> {
         let table = Sealed::decode(input, Kind::Segment)?;
-        let (at, data_len) = (input.number32()?, input.number32()?);
-        let (first, end, bytes_before, bytes_end) =
-            (input.amount()?, input.amount()?, input.amount()?, input.amount()?);
-        let (broker_time, publish_time) = (input.number()?, input.number()?);
+        let at = input.number32()?;
+        let data_len = input.number32()?;
+        let first = input.amount()?;
+        let end = input.amount()?;
+        let bytes_before = input.amount()?;
+        let bytes_end = input.amount()?;
+        let broker_time = input.number()?;
+        let publish_time = input.number()?;
         let waypoints = input.list(|input| Some((first + input.amount()?, bytes_before + input.amount()?)))?.into();
         let piece =
             Self { table, at, data_len, first, end, bytes_before, bytes_end, broker_time, publish_time, waypoints };
@@ -125,7 +132,9 @@ impl PieceBuilder {
             let (count, size) = fill(records, self.open_records.len(), self.open_data.len());
             self.open_records.extend_from_slice(&records[..count]);
             self.open_data.extend_from_slice(&data[..size]);
-            (records, data, bytes_before) = (&records[count..], &data[size..], bytes_before + size as u64);
+            records = &records[count..];
+            data = &data[size..];
+            bytes_before += size as u64;
             if self.open_records.len() >= BLOCK_ENTRIES || self.open_data.len() >= BLOCK_BYTES {
                 self.close_block();
             }
@@ -142,11 +151,13 @@ impl PieceBuilder {
         }
     }
 
-    /// Adds the piece to a file. `None` if it has no entries.
+    /// Adds the piece to a file. Gives `None` if it has no entries.
     pub(crate) fn finish(mut self, file: &mut FileBuilder, incarnation: u64, compacted: bool) -> Option<Piece> {
         self.close_block();
-        let (first, last) = (self.blocks.first()?, self.blocks.last()?);
-        let (at, data_len) = (file.body.len() as u32, self.data.len() as u32);
+        let first = self.blocks.first()?;
+        let last = self.blocks.last()?;
+        let at = file.body.len() as u32;
+        let data_len = self.data.len() as u32;
         self.data.finish().into_iter().for_each(|part| file.body.push(part));
         file.body.push(self.indexes.into());
         let mut table = Vec::new();

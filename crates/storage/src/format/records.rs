@@ -40,7 +40,8 @@ pub(crate) fn topic_of(key: &str) -> Option<TopicName> {
 
 /// Decodes a record that starts with the format version.
 fn decode<T>(key: &str, value: &[u8], body: impl FnOnce(&mut Input) -> Option<T>) -> Result<T> {
-    let (mut input, file) = (Input(value), || format!("the metadata record {key:?}"));
+    let mut input = Input(value);
+    let file = || format!("the metadata record {key:?}");
     match input.byte() {
         Some(version) if version > VERSION => Err(Error::Newer { file: file(), version: version.into() }),
         version => {
@@ -51,7 +52,7 @@ fn decode<T>(key: &str, value: &[u8], body: impl FnOnce(&mut Input) -> Option<T>
     }
 }
 
-/// Who writes a topic, and where its checkpoint lies. Always 89 bytes.
+/// Who writes a topic, and where its checkpoint lies. It is always stored in 89 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Head {
     /// The topic's first ledger id, which no other topic has.
@@ -59,7 +60,7 @@ pub(crate) struct Head {
     pub(crate) token: u64,
     /// The journal that may hold commits past the checkpoint; 0 once the topic is released.
     pub(crate) journal: u64,
-    /// What marks the topic's commits in that journal. Each opening gets a new one.
+    /// The tag on the topic's commits in that journal. Each opening of the topic gets a new one.
     pub(crate) stream: u64,
     /// The manifest and the notes, in one file. A topic that never changed has none.
     pub(crate) checkpoint: Option<[Sealed; 2]>,

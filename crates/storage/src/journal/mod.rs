@@ -17,12 +17,12 @@ use crate::format::group::{GroupBuilder, Header, Position, Staged};
 use crate::options::Tuning;
 use crate::state::Stream;
 
-/// Retirement can stop at a mark. They are this far apart, in time or in bytes.
+/// A mark is a position at which retirement can stop. Marks are this far apart, in time or in bytes.
 const MARK_INTERVAL: Duration = Duration::from_millis(100);
 const MARK_BYTES: u64 = 1 << 20;
 /// How long commits that nobody waits for may wait for a group, on a disk. A sync of their own would hold up the next
 /// message, and the acks of a steady stream would double the syncs.
-const LINGER: Duration = Duration::from_millis(2);
+const UNHURRIED_WAIT: Duration = Duration::from_millis(2);
 
 pub(crate) struct Queued {
     stream: Arc<Stream>,
@@ -31,7 +31,7 @@ pub(crate) struct Queued {
 }
 
 impl Queued {
-    /// Payloads are left out: the topic counts them.
+    /// Payloads are left out, because the topic counts them.
     fn memory_bytes(&self) -> usize {
         size_of::<Self>() + self.staged.changes.capacity() + self.staged.indexes.capacity()
     }
@@ -73,18 +73,18 @@ pub(crate) struct Mark {
 
 pub(crate) struct Progress {
     pub(crate) retired: Mark,
-    /// In rising order, between `retired` and `latest`.
+    /// The marks between `retired` and `latest`, in rising order.
     pub(crate) marks: VecDeque<Mark>,
     pub(crate) latest: Mark,
     /// The streams that have got something in the journal since upkeep last looked.
-    pub(crate) touched: Vec<Arc<Stream>>,
+    pub(crate) newly_dirty: Vec<Arc<Stream>>,
 }
 
 pub(crate) struct Journal {
     queue: Mutex<Queue>,
     /// The writer is a thread on a disk, and a task on an object store.
-    wakes_thread: Condvar,
-    wakes_task: Option<Notify>,
+    thread_wakeup: Condvar,
+    task_wakeup: Option<Notify>,
     /// How many commits are durable.
     confirmed: watch::Sender<u64>,
     pub(crate) progress: Mutex<Progress>,
@@ -107,10 +107,11 @@ impl Journal {
                 stopped: false,
             }
             .into(),
-            wakes_thread: Condvar::new(),
-            wakes_task: (!on_disk).then(Notify::new),
+            thread_wakeup: Condvar::new(),
+            task_wakeup: (!on_disk).then(Notify::new),
             confirmed: watch::Sender::new(0),
-            progress: Progress { retired: start, marks: VecDeque::new(), latest: start, touched: Vec::new() }.into(),
+            progress: Progress { retired: start, marks: VecDeque::new(), latest: start, newly_dirty: Vec::new() }
+                .into(),
             upkeep: Notify::new(),
             tuning: tuning.clone(),
         }
@@ -122,22 +123,23 @@ impl Journal {
         if queue.stopped {
             return;
         }
-        let (bytes, was_empty) = (queue.memory.bytes() + commit.memory_bytes(), queue.commits.is_empty());
+        let bytes = queue.memory.bytes() + commit.memory_bytes();
+        let was_empty = queue.commits.is_empty();
         queue.memory.resize(bytes);
         queue.commits.push_back(commit);
         queue.submitted += 1;
-        let is_news = was_empty || (is_awaited && !queue.is_awaited);
+        let wakes_writer = was_empty || (is_awaited && !queue.is_awaited);
         queue.is_awaited = is_awaited || (queue.is_awaited && !was_empty);
         drop(queue);
-        if is_news {
+        if wakes_writer {
             self.wake_writer();
         }
     }
 
     fn wake_writer(&self) {
-        match &self.wakes_task {
+        match &self.task_wakeup {
             Some(notify) => notify.notify_one(),
-            None => _ = self.wakes_thread.notify_one(),
+            None => _ = self.thread_wakeup.notify_one(),
         }
     }
 
@@ -163,7 +165,8 @@ impl Journal {
     }
 
     fn take(&self, queue: &mut Queue) -> Option<Batch> {
-        let (mut bytes, mut memory) = (0, 0);
+        let mut bytes = 0;
+        let mut memory = 0;
         let fits = |commit: &&Queued| {
             let fits = bytes < self.tuning.group_bytes;
             bytes += commit.staged.changes.len() + commit.staged.blocks_len;
@@ -178,25 +181,25 @@ impl Journal {
         })
     }
 
-    /// Blocks until there is something to write. `None` once the journal has stopped.
+    /// Blocks until there is something to write. Gives `None` once the journal has stopped.
     pub(crate) fn wait_for_batch(&self) -> Option<Batch> {
         let mut queue = self.queue.lock();
         while !queue.stopped {
             if !queue.commits.is_empty() && !queue.is_awaited {
-                self.wakes_thread.wait_for(&mut queue, LINGER);
+                self.thread_wakeup.wait_for(&mut queue, UNHURRIED_WAIT);
             }
             match self.take(&mut queue) {
                 Some(batch) => return Some(batch),
                 None if queue.stopped => break,
-                None => self.wakes_thread.wait(&mut queue),
+                None => self.thread_wakeup.wait(&mut queue),
             }
         }
         None
     }
 
-    /// For a writer that is a task. It can be cancelled.
+    /// Waits until there is something to write, for a writer that is a task. It is safe to cancel.
     pub(crate) async fn next_batch(&self) -> Batch {
-        let notify = self.wakes_task.as_ref().expect("the journal was made for a task");
+        let notify = self.task_wakeup.as_ref().expect("the journal was made for a task");
         loop {
             if let Some(batch) = self.take(&mut self.queue.lock()) {
                 return batch;
@@ -206,7 +209,7 @@ impl Journal {
     }
 
     /// How long the writer is to pause, so that retirement can catch up and the replay after a crash stays bounded.
-    pub(crate) fn brake(&self) -> Option<Duration> {
+    pub(crate) fn pause_for_retirement(&self) -> Option<Duration> {
         let progress = self.progress.lock();
         let limit = (2 * self.tuning.journal_bytes_max).max(512 << 20);
         (progress.latest.bytes - progress.retired.bytes > limit).then_some(Duration::from_millis(100))
@@ -215,22 +218,25 @@ impl Journal {
     /// Applies a group that has become durable at `at`, and wakes its topics.
     pub(crate) fn confirm(&self, batch: Batch, header: &Header, at: u32) {
         let mut position = Position { file: header.file, at: header.blocks_at(at), group: header.group };
-        let (count, mut touched) = (batch.commits.len() as u64, Vec::new());
+        let count = batch.commits.len() as u64;
+        let mut newly_dirty = Vec::new();
         for Queued { stream, sequence, staged } in batch.commits {
             if stream.confirm(sequence, &staged.changes, position) {
-                touched.push(stream);
+                newly_dirty.push(stream);
             }
             position.at += staged.blocks_len as u32;
         }
-        let (mut progress, time) = (self.progress.lock(), Instant::now());
-        let (before, last_mark) = (progress.latest, *progress.marks.back().unwrap_or(&progress.retired));
+        let mut progress = self.progress.lock();
+        let time = Instant::now();
+        let before = progress.latest;
+        let last_mark = *progress.marks.back().unwrap_or(&progress.retired);
         let far = time - last_mark.time >= MARK_INTERVAL || before.bytes - last_mark.bytes >= MARK_BYTES;
         if far && before.position > last_mark.position {
             progress.marks.push_back(before);
         }
         let bytes = before.bytes + u64::from(header.padded_len);
         progress.latest = Mark { position: header.next(at), time, bytes };
-        progress.touched.append(&mut touched);
+        progress.newly_dirty.append(&mut newly_dirty);
         drop(progress);
         self.confirmed.send_modify(|confirmed| *confirmed += count);
         let step = self.tuning.round_bytes / 2 + 1;

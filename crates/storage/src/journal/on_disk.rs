@@ -85,7 +85,9 @@ pub(crate) async fn start(session: &Arc<Session>, local: &Arc<Local>) -> Result<
 
 impl Writer {
     fn write(&mut self, mut batch: Batch) -> Result<()> {
-        let (session, local, position) = (&self.session, &self.local, self.position);
+        let session = &self.session;
+        let local = &self.local;
+        let position = self.position;
         let group = batch.group();
         let at = u64::from(position.at);
         // A group says that the next file exists, so that recovery notices if that is lost.
@@ -99,7 +101,8 @@ impl Writer {
         }
         let align = if local.is_full() { SECTOR } else { PAGE };
         let (header, mut parts) = group.finish(session.record.nonce, position, next.is_some(), align);
-        let (mut end, group_parts) = (at + u64::from(header.padded_len), parts.len());
+        let mut end = at + u64::from(header.padded_len);
+        let group_parts = parts.len();
         if end > self.output.size && (header.padded_len as usize) < ZERO_PAGES * PAGE / 8 && !local.is_full() {
             let pages = ZERO_PAGES.min(session.engine.tuning.file_bytes.saturating_sub(end) as usize / PAGE);
             parts.extend(std::iter::repeat_n(Bytes::from_static(&ZEROS), pages));
@@ -115,7 +118,7 @@ impl Writer {
             }
             parts.truncate(group_parts);
             end = at + u64::from(header.padded_len);
-            thread::sleep(session.engine.tuning.patience / 600);
+            thread::sleep(session.engine.tuning.retry_time / 600);
         }
         self.output.file.sync().map_err(|error| local.error("sync", &self.output.name, &error))?;
         self.sync_seconds.record(started.elapsed());
@@ -131,7 +134,7 @@ impl Writer {
             self.unchecked_bytes = 0;
             local.check_room();
         }
-        if let Some(pause) = session.journal.brake() {
+        if let Some(pause) = session.journal.pause_for_retirement() {
             thread::sleep(pause);
         }
         Ok(())

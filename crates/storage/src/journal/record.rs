@@ -1,4 +1,4 @@
-//! A journal's record in `metadata`: making it, changing it as its writer, and closing it as anybody.
+//! A journal's record in `metadata`: its writer makes and changes it, and any broker may close it.
 
 use std::time::Instant;
 
@@ -6,7 +6,7 @@ use metadata::{Transaction, Version};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
-use crate::engine::{Engine, random};
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::format::group::Position;
 use crate::format::records::{JOURNAL_COUNTER, JournalRecord, journal_key, open_key};
@@ -15,7 +15,7 @@ use crate::session::Session;
 /// The record of the journal that this process writes.
 pub(crate) struct OwnRecord {
     pub(crate) nonce: u64,
-    /// Of the record that says that the journal is open.
+    /// The version of the record that says that the journal is open.
     pub(crate) open_version: Version,
     current: Mutex<(JournalRecord, Version)>,
 }
@@ -29,9 +29,9 @@ pub(crate) async fn last_id(engine: &Engine) -> Result<(u64, Option<Version>)> {
     Ok((id.into(), Some(counter.version)))
 }
 
-/// Commits, and counts silence as an unknown outcome.
+/// Commits a transaction. If no answer comes in time, the outcome counts as unknown.
 pub(crate) async fn commit(engine: &Engine, transaction: Transaction) -> Result<Vec<Option<Version>>, metadata::Error> {
-    let limit = engine.tuning.patience / 3;
+    let limit = engine.tuning.retry_time / 3;
     let outcome = timeout(limit, engine.metadata.commit(transaction)).await;
     outcome.unwrap_or_else(|_| Err(metadata::Error::Unknown(format!("no answer within {limit:.1?}"))))
 }
@@ -40,10 +40,11 @@ impl OwnRecord {
     /// Takes the next id and opens its journal in one step, so an id that is taken and not open is closed for good.
     pub(crate) async fn create(engine: &Engine) -> Result<(u64, Self)> {
         let end = engine.medium.local().is_none().then_some(0);
-        let record = JournalRecord { closed: false, nonce: random(), start: Position::default(), end };
+        let record = JournalRecord { closed: false, nonce: rand::random(), start: Position::default(), end };
         loop {
             let (last, counter) = last_id(engine).await?;
-            let (id, mut transaction) = (last + 1, Transaction::new());
+            let id = last + 1;
+            let mut transaction = Transaction::new();
             transaction.put(JOURNAL_COUNTER, id.to_string(), counter);
             transaction.put(journal_key(id), record.encode(), None).put(open_key(id), "", None);
             match commit(engine, transaction).await.as_deref() {
@@ -59,9 +60,11 @@ impl OwnRecord {
 
     /// Changes the record, and retries until the outcome is known. After an error the journal must be given up.
     pub(crate) async fn update(&self, session: &Session, change: impl FnOnce(&mut JournalRecord)) -> Result<()> {
-        let (engine, key) = (&session.engine, journal_key(session.id));
+        let engine = &session.engine;
+        let key = journal_key(session.id);
         let mut current = self.current.lock().await;
-        let (mut record, started) = (current.0, Instant::now());
+        let mut record = current.0;
+        let started = Instant::now();
         change(&mut record);
         loop {
             let mut transaction = Transaction::new();
@@ -78,13 +81,13 @@ impl OwnRecord {
             match outcome {
                 Ok(version) => {
                     *current = (record, version.ok_or(Error::Fenced)?);
-                    session.metadata_trouble.clear();
+                    session.metadata_error.clear();
                     return Ok(());
                 }
-                Err(error) if started.elapsed() >= engine.tuning.patience => return Err(error.into()),
-                Err(error) => session.metadata_trouble.report(&error.into()),
+                Err(error) if started.elapsed() >= engine.tuning.retry_time => return Err(error.into()),
+                Err(error) => session.metadata_error.report(&error.into()),
             }
-            sleep(engine.tuning.patience / 600).await;
+            sleep(engine.tuning.retry_time / 600).await;
         }
     }
 }
@@ -101,8 +104,8 @@ pub(crate) async fn close(engine: &Engine, id: u64, end: Option<u64>) -> Result<
         if record.closed {
             return Ok(Some(record));
         }
-        let (record, mut transaction) =
-            (JournalRecord { closed: true, end: record.end.or(end), ..record }, Transaction::new());
+        let record = JournalRecord { closed: true, end: record.end.or(end), ..record };
+        let mut transaction = Transaction::new();
         transaction.put(&key, record.encode(), Some(stored.version));
         if let Some(open) = &open {
             transaction.delete(open_key(id), open.version);

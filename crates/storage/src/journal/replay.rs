@@ -7,6 +7,7 @@
 //! | bad, and none is | damage | the tail: it was never confirmed |
 //! | in a file that is missing | damage | damage: a file exists before the journal points to it |
 
+use budget::{Budget, Reservation};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use rustc_hash::FxHashMap;
@@ -27,6 +28,7 @@ pub(crate) struct Replay {
     pub(crate) damage: Vec<Error>,
     /// Where the journal ends, if that had to be found out.
     pub(crate) tail: Option<(FileId, u32)>,
+    pub(crate) memory: Option<Reservation>,
 }
 
 /// The first sound header at or past `from` that belongs to a later group than `position`.
@@ -47,8 +49,10 @@ impl Replay {
         let (known, ahead) =
             if medium.local().is_some() { (u64::MAX, 1) } else { (record.end.unwrap_or(0), FETCHES_MAX) };
         let mut files = stream::iter(record.start.file..known).map(get).buffered(ahead).boxed();
-        let (mut replay, mut position) = (Self::default(), record.start);
-        let (mut number, mut bytes) = (None, None::<Bytes>);
+        let mut replay = Self::default();
+        let mut position = record.start;
+        let mut number = None;
+        let mut bytes = None::<Bytes>;
 
         while record.end.is_none_or(|end| position.group < end) {
             while number < Some(position.file) {
@@ -58,7 +62,8 @@ impl Replay {
                     remote.remember(file_id(position.file), bytes.clone());
                 }
             }
-            let (file, at) = (bytes.as_deref().unwrap_or_default(), position.at);
+            let file = bytes.as_deref().unwrap_or_default();
+            let at = position.at;
             let header = file.get(at as usize..).and_then(|rest| Header::decode(rest, record.nonce));
             let header = header.filter(|header| (header.file, header.group) == (position.file, position.group));
             if let Some(header) = header
@@ -102,6 +107,13 @@ impl Replay {
             position = later;
         }
         Ok(replay)
+    }
+
+    /// Counts the commits in the budget for as long as they are kept.
+    pub(crate) fn charged_to(mut self, budget: &Budget) -> Self {
+        let commits = self.streams.values().flatten();
+        self.memory = Some(budget.charge(commits.map(|commit| size_of::<Commit>() + commit.changes.len()).sum()));
+        self
     }
 
     fn add(&mut self, commits: Vec<(u64, Commit)>) {

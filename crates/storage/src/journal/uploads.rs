@@ -16,7 +16,7 @@ use crate::format::group::{Header, Position};
 use crate::medium::remote::Remote;
 use crate::session::Session;
 
-/// More would shorten the wait for a turn, at the price of more requests.
+/// More uploads at once would shorten the wait for one, at the price of more requests.
 const UPLOADS_MAX: usize = 4;
 
 struct Upload {
@@ -24,7 +24,7 @@ struct Upload {
     batch: Batch,
     header: Header,
     started: Instant,
-    _turn: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 pub(crate) async fn run(session: Arc<Session>, remote: Arc<Remote>) {
@@ -36,41 +36,44 @@ pub(crate) async fn run(session: Arc<Session>, remote: Arc<Remote>) {
 }
 
 async fn start_uploads(session: &Arc<Session>, remote: &Arc<Remote>, uploads: mpsc::UnboundedSender<Upload>) {
-    let turns = Arc::new(Semaphore::new(UPLOADS_MAX));
+    let permits = Arc::new(Semaphore::new(UPLOADS_MAX));
     let mut position = Position::default();
-    while let Ok(turn) = turns.clone().acquire_owned().await {
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let mut batch = session.journal.next_batch().await;
         let (header, parts) = batch.group().finish(session.record.nonce, position, true, 1);
-        let (file, bytes) = (FileId::of_journal(session.id, position.file), Bytes::from(parts.concat()));
+        let file = FileId::of_journal(session.id, position.file);
+        let bytes = Bytes::from(parts.concat());
         remote.remember(file, bytes.clone());
         let task = tokio::spawn(upload(session.clone(), remote.clone(), file, bytes));
-        _ = uploads.send(Upload { task, batch, header, started: Instant::now(), _turn: turn });
+        _ = uploads.send(Upload { task, batch, header, started: Instant::now(), _permit: permit });
         position = header.next(0);
-        if let Some(pause) = session.journal.brake() {
+        if let Some(pause) = session.journal.pause_for_retirement() {
             sleep(pause).await;
         }
     }
 }
 
 async fn upload(session: Arc<Session>, remote: Arc<Remote>, file: FileId, bytes: Bytes) -> Result<()> {
-    let (name, started, patience) = (file.to_string(), Instant::now(), session.engine.tuning.patience);
+    let name = file.to_string();
+    let started = Instant::now();
+    let retry_time = session.engine.tuning.retry_time;
     // A request that hangs is given up early, since the next one usually does not.
-    let mut limit = patience / 15 + Duration::from_micros(bytes.len() as u64 / 2);
+    let mut limit = retry_time / 15 + Duration::from_micros(bytes.len() as u64 / 2);
     loop {
         let error = match timeout(limit, remote.put(&name, vec![bytes.clone()])).await {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => error,
             Err(_) => {
                 let cause = format!("no answer within {limit:.1?}");
-                limit = (2 * limit).min(patience / 2);
+                limit = (2 * limit).min(retry_time / 2);
                 Error::Io { action: "write", file: remote.locate(&name), cause }
             }
         };
-        if started.elapsed() >= patience || session.failure().is_some() {
+        if started.elapsed() >= retry_time || session.failure().is_some() {
             return Err(error);
         }
-        session.journal_trouble.report(&error);
-        sleep(patience / 300).await;
+        session.journal_error.report(&error);
+        sleep(retry_time / 300).await;
     }
 }
 
@@ -80,7 +83,8 @@ async fn commit_uploads(session: &Session, mut uploads: mpsc::UnboundedReceiver<
     loop {
         let mut next = if waiting.is_some() { waiting.take() } else { uploads.recv().await };
         // One write commits the next group and all behind it that are uploaded too.
-        let (mut ready, mut end) = (Vec::new(), 0);
+        let mut ready = Vec::new();
+        let mut end = 0;
         while let Some(mut upload) = next {
             if !ready.is_empty() && !upload.task.is_finished() {
                 waiting = Some(upload);
@@ -95,7 +99,7 @@ async fn commit_uploads(session: &Session, mut uploads: mpsc::UnboundedReceiver<
             return Ok(());
         }
         session.record.update(session, |record| record.end = Some(end)).await?;
-        session.journal_trouble.clear();
+        session.journal_error.clear();
         for upload in ready {
             sync_seconds.record(upload.started.elapsed());
             session.journal.confirm(upload.batch, &upload.header, 0);

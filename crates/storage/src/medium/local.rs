@@ -46,7 +46,7 @@ impl Local {
     }
 
     /// Runs blocking work that cannot fail.
-    pub(crate) async fn tend(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) {
+    pub(crate) async fn run_infallible(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) {
         let local = self.clone();
         _ = tokio::task::spawn_blocking(move || work(&local)).await;
     }
@@ -58,7 +58,7 @@ impl Local {
     /// Also notes that the disk is full, if that is the cause.
     pub(crate) fn error(&self, action: &'static str, name: &str, cause: &io::Error) -> Error {
         if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
-            self.ran_out();
+            self.note_out_of_room();
             return self.full_error();
         }
         Error::Io { action, file: self.locate(name), cause: cause.to_string() }
@@ -84,7 +84,7 @@ impl Local {
         self.drop_spares(Duration::ZERO);
     }
 
-    fn ran_out(&self) {
+    fn note_out_of_room(&self) {
         self.set_full();
         self.drop_reserve();
     }
@@ -190,12 +190,15 @@ impl Local {
                 _ => self.error("open", &name, &error),
             })?;
             while let Some(&first) = order.first() {
-                let (start, mut end, mut wanted) = (u64::from(spans[first].at), spans[first].end(), 0);
+                let start = u64::from(spans[first].at);
+                let mut end = spans[first].end();
+                let mut wanted = 0;
                 let joins = |&&index: &&usize| {
                     let span = &spans[index];
                     let near = index == first || (u64::from(span.at) <= end + GAP_MAX && end - start < READ_MAX);
                     if near {
-                        (end, wanted) = (end.max(span.end()), wanted + u64::from(span.len));
+                        end = end.max(span.end());
+                        wanted += u64::from(span.len);
                     }
                     near
                 };

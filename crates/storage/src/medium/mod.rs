@@ -2,7 +2,6 @@
 
 pub(crate) mod disk;
 pub(crate) mod local;
-mod pages;
 pub(crate) mod remote;
 
 use std::sync::Arc;
@@ -29,6 +28,11 @@ impl Medium {
             Self::Local(local) => Some(local),
             Self::Remote(_) => None,
         }
+    }
+
+    /// Fails while the disk counts as full.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        self.local().filter(|local| local.is_full()).map_or(Ok(()), |local| Err(local.full_error()))
     }
 
     /// A file's path or URL, for messages.
@@ -88,6 +92,13 @@ impl Medium {
     pub(crate) fn read_ahead(&self, span: Span) {
         if let Self::Remote(remote) = self {
             remote.read_ahead(span);
+        }
+    }
+
+    /// Makes the next read of `span` go to the medium itself, in case the cached copy was spoilt on its way here.
+    pub(crate) fn uncache(&self, span: Span) {
+        if let Self::Remote(remote) = self {
+            remote.uncache(span);
         }
     }
 

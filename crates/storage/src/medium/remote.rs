@@ -14,28 +14,51 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, ObjectStoreScheme, PutPayload, RetryConfig};
 use parking_lot::Mutex;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use url::Url;
 
 use super::disk::Folder;
-use super::pages::{Key, Pages};
 use super::{CUT_SHORT, MISSING};
+use crate::cache::Cache;
 use crate::error::{Error, Result};
 use crate::format::file::{FileId, Kind, Span};
 
 const PAGE_BYTES: u64 = 512 << 10;
-const PAGES_AHEAD: u64 = 12;
-const FETCHES_MAX: usize = 32;
+const PAGES_AHEAD: usize = 12;
+/// How many pages one read fetches at a time.
+const READ_FETCHES_MAX: usize = 32;
+
+/// A file and the number of a page in it.
+type Key = (FileId, u64);
+/// Those who want a page while it is being fetched share that fetch.
+type Page = Arc<OnceCell<Bytes>>;
 
 pub(crate) struct Remote {
     store: Arc<dyn ObjectStore>,
     prefix: Path,
     url: String,
-    pages: Mutex<Pages>,
+    /// What was lately written or read.
+    pages: Mutex<Cache<Key, Page>>,
+    /// Limits the pages that are on their way here, for all reads together.
+    fetches: Arc<Semaphore>,
+    budget: Budget,
+}
+
+/// A journal's group is one page, whatever its size.
+fn page_bytes(file: FileId) -> u64 {
+    if file.kind == Kind::Journal { 1 << 33 } else { PAGE_BYTES }
+}
+
+fn pages_of(span: Span) -> impl Iterator<Item = Key> {
+    let size = page_bytes(span.file);
+    (u64::from(span.at) / size..span.end().div_ceil(size)).map(move |page| (span.file, page))
 }
 
 impl Remote {
     pub(crate) fn new(store: Arc<dyn ObjectStore>, prefix: Path, url: &str, budget: Budget) -> Self {
-        Self { store, prefix, url: url.trim_end_matches('/').into(), pages: Pages::new(budget).into() }
+        let pages = Cache::new(&budget, (budget.limit() / 4).min(128 << 20)).into();
+        let fetches = Semaphore::new((budget.limit() / 8 / PAGE_BYTES as usize).clamp(4, 64)).into();
+        Self { store, prefix, url: url.trim_end_matches('/').into(), pages, fetches, budget }
     }
 
     /// Takes credentials, region and endpoint from the store's usual environment variables. It may block.
@@ -106,19 +129,44 @@ impl Remote {
 
     /// Keeps a journal's group at hand for retirement.
     pub(crate) fn remember(&self, file: FileId, bytes: Bytes) {
-        let (mut pages, len) = (self.pages.lock(), bytes.len());
-        _ = pages.cell((file, 0)).set(bytes);
-        pages.filled((file, 0), len);
+        let len = bytes.len();
+        self.pages.lock().insert((file, 0), Arc::new(bytes.into()), len);
     }
 
-    pub(crate) fn forget_unused(&self) {
-        self.pages.lock().evict(Duration::from_secs(30));
+    pub(crate) fn uncache(&self, span: Span) {
+        pages_of(span).for_each(|key| self.pages.lock().remove(&key));
     }
 
-    async fn page(&self, key: Key) -> Result<Bytes> {
-        let cell = self.pages.lock().cell(key);
+    pub(crate) fn trim_cache(&self) {
+        self.pages.lock().trim();
+    }
+
+    /// The page's cell, which is empty if it has not been fetched.
+    fn cell(&self, key: Key) -> Page {
+        let mut pages = self.pages.lock();
+        pages.get(&key).unwrap_or_else(|| {
+            let cell = Page::default();
+            pages.insert(key, cell.clone(), 0);
+            cell
+        })
+    }
+
+    /// Waits for leave to fetch, unless it is given a `permit` or the page is at hand.
+    async fn page(&self, key: Key, permit: Option<OwnedSemaphorePermit>) -> Result<Bytes> {
+        let cell = self.cell(key);
+        if let Some(bytes) = cell.get() {
+            return Ok(bytes.clone());
+        }
+        // The permit comes before the cell, or all who hold one might wait for a fetch that is waiting for one.
+        let _permit = match permit {
+            Some(permit) => permit,
+            None => self.fetches.clone().acquire_owned().await.map_err(|_| Error::Closed)?,
+        };
+        let cell = self.pages.lock().get(&key).unwrap_or(cell);
         let fetch = || async {
-            let (name, start) = (key.0.to_string(), key.1 * PAGE_BYTES);
+            let _memory = self.budget.charge(PAGE_BYTES as usize);
+            let name = key.0.to_string();
+            let start = key.1 * PAGE_BYTES;
             let bytes = match key.0.kind {
                 Kind::Journal => self.get(&name).await?,
                 _ => match self.store.get_range(&self.path(&name), start..start + PAGE_BYTES).await {
@@ -129,23 +177,22 @@ impl Remote {
             };
             let bytes =
                 bytes.ok_or_else(|| Error::Damaged { file: self.locate(&name), offset: 0, problem: MISSING })?;
-            self.pages.lock().filled(key, bytes.len());
+            self.pages.lock().insert(key, cell.clone(), bytes.len());
             Ok(bytes)
         };
         cell.get_or_try_init(fetch).await.cloned()
     }
 
     pub(crate) async fn read(&self, spans: &[Span]) -> Result<Vec<Bytes>> {
-        let page_bytes = |file: FileId| if file.kind == Kind::Journal { 1 << 33 } else { PAGE_BYTES };
         let mut wanted = BTreeMap::<Key, Vec<usize>>::new();
         for (index, span) in spans.iter().enumerate().filter(|(_, span)| span.len > 0) {
-            for page in u64::from(span.at) / page_bytes(span.file)..span.end().div_ceil(page_bytes(span.file)) {
-                wanted.entry((span.file, page)).or_default().push(index);
+            for key in pages_of(*span) {
+                wanted.entry(key).or_default().push(index);
             }
         }
-        // Pages come in order, and each is let go once its part is copied out.
-        let fetch = |(key, indexes)| async move { self.page(key).await.map(|page| (key, page, indexes)) };
-        let mut pages = stream::iter(wanted).map(fetch).buffered(FETCHES_MAX);
+        // Each page is let go as soon as its part is copied out, so a slow one does not keep the others in memory.
+        let fetch = |(key, indexes)| async move { self.page(key, None).await.map(|page| (key, page, indexes)) };
+        let mut pages = stream::iter(wanted).map(fetch).buffer_unordered(READ_FETCHES_MAX);
         let mut found = vec![Vec::new(); spans.len()];
         while let Some(((file, number), page, indexes)) = pages.try_next().await? {
             let start = number * page_bytes(file);
@@ -153,27 +200,35 @@ impl Remote {
                 let span = spans[index];
                 let range = u64::from(span.at).max(start) - start..(span.end() - start).min(page_bytes(file));
                 let Some(bytes) = page.get(range.start as usize..range.end as usize) else {
-                    let (file, offset) = (self.locate(&file.to_string()), start + page.len() as u64);
+                    let file = self.locate(&file.to_string());
+                    let offset = start + page.len() as u64;
                     return Err(Error::Damaged { file, offset, problem: CUT_SHORT });
                 };
                 let out: &mut Vec<u8> = &mut found[index];
-                out.reserve_exact((span.len as usize - out.len()).min(16 << 20));
-                out.extend_from_slice(bytes);
+                let at = (start + range.start - u64::from(span.at)) as usize;
+                // A length is only as good as its checksum, so a huge one is allocated as its pages arrive.
+                out.reserve_exact((span.len as usize).min(16 << 20).saturating_sub(out.len()));
+                if at == out.len() {
+                    out.extend_from_slice(bytes);
+                } else {
+                    out.resize(out.len().max(at + bytes.len()), 0);
+                    out[at..][..bytes.len()].copy_from_slice(bytes);
+                }
             }
         }
         Ok(found.into_iter().map(Bytes::from).collect())
     }
 
+    /// Does nothing while other fetches take up the limit, as when many backlogs drain together.
     pub(crate) fn read_ahead(self: &Arc<Self>, span: Span) {
-        let first = u64::from(span.at) / PAGE_BYTES;
-        let mut pages = self.pages.lock();
-        for key in (first..span.end().div_ceil(PAGE_BYTES).min(first + PAGES_AHEAD)).map(|page| (span.file, page)) {
-            if !pages.contains(&key) {
-                pages.cell(key);
-                let remote = self.clone();
-                // The read that needs the page reports a failure.
-                tokio::spawn(async move { _ = remote.page(key).await });
-            }
+        // Pages that the cache has no room for would be dropped before they are read.
+        let pages_max = (self.budget.limit() / 16 / PAGE_BYTES as usize).clamp(1, PAGES_AHEAD);
+        for key in pages_of(span).take(pages_max).filter(|key| self.pages.lock().peek(key).is_none()) {
+            let Ok(permit) = self.fetches.clone().try_acquire_owned() else { return };
+            self.cell(key);
+            let remote = self.clone();
+            // The read that needs the page reports a failure.
+            tokio::spawn(async move { _ = remote.page(key, Some(permit)).await });
         }
     }
 
@@ -190,7 +245,8 @@ impl Remote {
     pub(crate) async fn delete(&self, files: Vec<FileId>) -> Result<()> {
         let paths: Vec<_> = files.iter().map(|file| Ok(self.path(&file.to_string()))).collect();
         files.iter().for_each(|&file| self.pages.lock().remove(&(file, 0)));
-        let (mut deleted, mut outcome) = (self.store.delete_stream(stream::iter(paths).boxed()), Ok(()));
+        let mut deleted = self.store.delete_stream(stream::iter(paths).boxed());
+        let mut outcome = Ok(());
         while let Some(result) = deleted.next().await {
             match result {
                 Ok(_) | Err(object_store::Error::NotFound { .. }) => {}

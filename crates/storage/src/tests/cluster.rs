@@ -21,7 +21,8 @@ async fn take(storage: &Storage, topic: &str, token: u64) -> Log {
 #[tokio::test]
 async fn a_hand_over_leaves_the_old_owners_other_topics_alone() {
     let (_, a, b) = two_brokers().await;
-    let (mut moved, mut stays) = (open(&a, "moved").await, open(&a, "stays").await);
+    let mut moved = open(&a, "moved").await;
+    let mut stays = open(&a, "stays").await;
     publish(&mut moved, 3, 10).await;
     moved.close().await.unwrap();
     assert_eq!(offsets(&take(&b, "moved", 2).await).await, [0, 1, 2]);
@@ -31,7 +32,8 @@ async fn a_hand_over_leaves_the_old_owners_other_topics_alone() {
 #[tokio::test]
 async fn a_paused_owner_confirms_nothing_and_then_starts_afresh() {
     let (_, a, b) = two_brokers().await;
-    let (mut stale, mut bystander) = (open(&a, "t").await, open(&a, "other").await);
+    let mut stale = open(&a, "t").await;
+    let mut bystander = open(&a, "other").await;
     let id = stale.create_cursor("s", &Cursor::new(0), b"");
     publish(&mut stale, 2, 10).await;
     publish(&mut bystander, 1, 10).await;
@@ -55,10 +57,12 @@ async fn a_paused_owner_confirms_nothing_and_then_starts_afresh() {
 #[tokio::test]
 async fn a_fenced_owner_swaps_no_head_and_deletes_no_file() {
     let (machine, a, b) = two_brokers().await;
-    let (mut stale, mut other) = (open(&a, "t").await, open(&a, "other").await);
+    let mut stale = open(&a, "t").await;
+    let mut other = open(&a, "other").await;
     publish(&mut stale, 1, 10).await;
     publish(&mut other, 2, 10).await;
-    let (mut compaction, kept) = (other.start_compaction(), read_all(&other.reader()).await.unwrap());
+    let mut compaction = other.start_compaction();
+    let kept = read_all(&other.reader()).await.unwrap();
     compaction.push(Run::new(vec![kept[1].0], kept[1].1.clone().into()).unwrap()).await.unwrap();
     other.set_compacted(Some(compaction.finish(2).await.unwrap()));
     settle(&mut other).await.unwrap();
@@ -77,7 +81,8 @@ async fn sweepers_spare_an_upload_whose_swap_is_still_to_come() {
     let (machine, a, b) = two_brokers().await;
     let mut log = open(&a, "t").await;
     publish(&mut log, 1, 10).await;
-    let (mut compaction, kept) = (log.start_compaction(), read_all(&log.reader()).await.unwrap());
+    let mut compaction = log.start_compaction();
+    let kept = read_all(&log.reader()).await.unwrap();
     compaction.push(Run::new(vec![kept[0].0], kept[0].1.clone().into()).unwrap()).await.unwrap();
     log.set_compacted(Some(compaction.finish(1).await.unwrap()));
     settle(&mut log).await.unwrap();
@@ -110,8 +115,9 @@ async fn a_journal_that_shows_no_life_is_recovered_and_removed() {
 
     let impatient = Tuning { abandoned_age: Duration::from_nanos(1), ..by_hand() };
     let sweeper = Storage::start(engine_with(&machine, On::ObjectStore, impatient)).await.unwrap();
-    let (alive, session, mut watched) =
-        (start(&machine, On::ObjectStore).await, sweeper.session().await.unwrap(), FxHashMap::default());
+    let alive = start(&machine, On::ObjectStore).await;
+    let session = sweeper.session().await.unwrap();
+    let mut watched = FxHashMap::default();
     sweep::close_abandoned(&session, &mut watched).await.unwrap();
     sweep(&alive).await.unwrap();
     sweep::close_abandoned(&session, &mut watched).await.unwrap();
@@ -128,13 +134,14 @@ async fn a_short_outage_only_delays_and_shows_in_the_health() {
         let storage = Storage::start(engine_with(
             &machine,
             On::ObjectStore,
-            Tuning { patience: Duration::from_secs(90), ..by_hand() },
+            Tuning { retry_time: Duration::from_secs(90), ..by_hand() },
         ));
         let storage = storage.await.unwrap();
         let mut log = open(&storage, "t").await;
         let set_down = |down: bool| {
             let mut state = machine.state();
-            (state.store_is_down, state.metadata_is_down) = (down && store, down && !store);
+            state.store_is_down = down && store;
+            state.metadata_is_down = down && !store;
         };
         set_down(true);
         let outage = async {
@@ -150,7 +157,7 @@ async fn a_short_outage_only_delays_and_shows_in_the_health() {
 #[tokio::test]
 async fn a_long_outage_ends_the_logs_and_storage_comes_back_by_itself() {
     let machine = Machine::roomy();
-    let tuning = Tuning { patience: Duration::from_millis(900), ..by_hand() };
+    let tuning = Tuning { retry_time: Duration::from_millis(900), ..by_hand() };
     let storage = Storage::start(engine_with(&machine, On::ObjectStore, tuning)).await.unwrap();
     let mut log = open(&storage, "t").await;
     publish(&mut log, 1, 10).await;

@@ -36,7 +36,8 @@ async fn salvage(machine: &Machine) -> Report {
 
 /// Starts a broker, reads everything, and stops it.
 async fn contents(machine: &Machine) -> Result<Vec<Model>> {
-    let (storage, mut models) = (Storage::start(engine(machine, On::Disk)).await?, Vec::new());
+    let storage = Storage::start(engine(machine, On::Disk)).await?;
+    let mut models = Vec::new();
     let read = async {
         for topic in TOPICS {
             models.push(Model::of(&mut storage.open(&name(topic), 1, false).await?.unwrap()).await?);
@@ -91,11 +92,13 @@ async fn after_a_clean_stop_any_damage_is_an_error_that_names_the_file() {
     let storage = start(&machine, On::Disk).await;
     sweep(&storage).await.unwrap();
     storage.close().await.unwrap();
-    let (image, mut cases) = (Image::of(&machine).await, 0);
+    let image = Image::of(&machine).await;
+    let mut cases = 0;
     for (file, bytes) in &image.files {
         let flips = (0..bytes.len()).filter(|at| at % 29 == 0 || [1, 8].contains(&(bytes.len() - at))).map(Harm::Flip);
         for harm in flips.chain((0..bytes.len()).step_by(199).map(Harm::Cut)).chain([Harm::Remove]) {
-            let (machine, label) = (harmed(&image, file, harm).machine().await, format!("{file}, {harm:?}"));
+            let machine = harmed(&image, file, harm).machine().await;
+            let label = format!("{file}, {harm:?}");
             let problems = check(&machine).await.unwrap_or_else(|error| panic!("{label}: {error}")).problems;
             assert!(problems.iter().any(|problem| names_file(&problem.cause, file)), "{label}: {problems:?}");
             match contents(&machine).await {
@@ -114,7 +117,8 @@ async fn after_a_clean_stop_any_damage_is_an_error_that_names_the_file() {
 fn groups(image: &Image) -> Vec<(String, usize, usize)> {
     let key = journal_key(1);
     let record = JournalRecord::decode(&key, &image.records.iter().find(|(name, _)| *name == key).unwrap().1).unwrap();
-    let (mut position, mut groups) = (record.start, Vec::new());
+    let mut position = record.start;
+    let mut groups = Vec::new();
     loop {
         let file = FileId::of_journal(1, position.file).to_string();
         let bytes = &image.files[&file][position.at as usize..];
@@ -131,7 +135,8 @@ fn groups(image: &Image) -> Vec<(String, usize, usize)> {
 async fn after_a_crash_only_the_journals_tail_may_be_trimmed() {
     let image = Image::load();
     let whole = contents(&image.machine().await).await.unwrap();
-    let (groups, mut cases) = (groups(&image), 0);
+    let groups = groups(&image);
+    let mut cases = 0;
     assert!(groups.len() >= 4 && groups[0].0 != groups[groups.len() - 1].0);
     for (index, (file, start, len)) in groups.iter().enumerate() {
         let flips =
@@ -139,7 +144,8 @@ async fn after_a_crash_only_the_journals_tail_may_be_trimmed() {
         let is_last_file = *file == groups[groups.len() - 1].0;
         let cuts = [0, 20, len / 2].map(|at| Harm::Cut(start + at));
         for harm in flips.chain(cuts).chain([Harm::Remove]) {
-            let (machine, label) = (harmed(&image, file, harm).machine().await, format!("{file}, {harm:?}"));
+            let machine = harmed(&image, file, harm).machine().await;
+            let label = format!("{file}, {harm:?}");
             let report = check(&machine).await.unwrap();
             let is_tail = match harm {
                 Harm::Flip(_) => index == groups.len() - 1,

@@ -26,7 +26,8 @@ fn mutate(bytes: &[u8], random: &mut StdRng) -> Vec<u8> {
 
 #[test]
 fn no_commit_makes_a_replay_panic() {
-    let (image, mut random) = (Image::load(), StdRng::seed_from_u64(0));
+    let image = Image::load();
+    let mut random = StdRng::seed_from_u64(0);
     let record = image.records.iter().find(|(key, _)| *key == journal_key(1)).unwrap();
     let nonce = JournalRecord::decode("", &record.1).unwrap().nonce;
     let mut samples = Vec::new();
@@ -48,7 +49,8 @@ fn no_commit_makes_a_replay_panic() {
 
 #[test]
 fn no_part_of_a_file_makes_a_decoder_panic() {
-    let (image, mut random) = (Image::load(), StdRng::seed_from_u64(0));
+    let image = Image::load();
+    let mut random = StdRng::seed_from_u64(0);
     let mut samples: Vec<_> = image.records.iter().map(|(_, value)| value.to_vec()).collect();
     for (_, file) in
         image.files.iter().filter(|(name, _)| FileId::parse(name).is_some_and(|id| id.kind != Kind::Journal))
@@ -57,7 +59,8 @@ fn no_part_of_a_file_makes_a_decoder_panic() {
             match part {
                 Part::Blob(blob) => samples.push(blob.span.of(file).unwrap().into()),
                 Part::Piece { piece, .. } => {
-                    let (table, mut described) = (piece.table.span.of(file).unwrap(), Vec::new());
+                    let table = piece.table.span.of(file).unwrap();
+                    let mut described = Vec::new();
                     piece.encode(&mut described);
                     samples.extend([[&described, table].concat(), [&[1, 1], &described[..]].concat()]);
                     for block in piece.blocks(table).unwrap() {

@@ -97,7 +97,8 @@ async fn a_failure_of_any_request_loses_nothing_confirmed() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn long_runs_with_many_faults_lose_nothing_confirmed() {
     for seed in seeds(6) {
-        let (on, mut random) = (super::MEDIA[seed as usize % 2], StdRng::seed_from_u64(seed));
+        let on = super::MEDIA[seed as usize % 2];
+        let mut random = StdRng::seed_from_u64(seed);
         let machine = Machine::new(seed);
         machine.state().capacity = 64 << 20;
         let mut workload = Workload::new(&machine, on, seed, [40, 3000, 30_000][seed as usize % 3]);

@@ -75,7 +75,8 @@ fn describe(topic: &str, ledgers: &[u64], model: &Model) -> String {
         entries.iter().for_each(|(r, data)| writeln!(text, "  {kind} {} {}", record(r), hex(data)).unwrap());
     }
     for (name, cursor, properties) in model.cursors.values() {
-        let (first, acked) = (cursor.first_unacked(), Vec::from_iter(cursor.acked_ranges()));
+        let first = cursor.first_unacked();
+        let acked = Vec::from_iter(cursor.acked_ranges());
         let detail = |offset| (offset, cursor.unacked_bits(offset), cursor.redeliveries(offset));
         let details = (model.first..model.end).map(detail).filter(|(_, bits, count)| bits.is_some() || *count > 0);
         writeln!(text, "  cursor {name:?} {:?} {first} {acked:?} {:?}", hex(properties), Vec::from_iter(details))
@@ -88,21 +89,26 @@ fn describe(topic: &str, ledgers: &[u64], model: &Model) -> String {
 #[tokio::test]
 #[ignore = "it writes a fixture, which is done once for each format"]
 async fn write_the_fixture() {
-    let (machine, mut random) = (Machine::new(0), StdRng::seed_from_u64(1));
+    let machine = Machine::new(0);
+    let mut random = StdRng::seed_from_u64(1);
     let storage = start(&machine, On::Disk).await;
     let mut contents = describe(TOPICS[0], open(&storage, TOPICS[0]).await.ledgers(), &Model::default());
     let mut logs = Vec::new();
     for topic in &TOPICS[1..] {
         // Each starts so near the end of its first ledger that it takes a second.
-        let (log, near) = (open(&storage, topic).await, LEDGER_ENTRIES - 22);
+        let log = open(&storage, topic).await;
+        let near = LEDGER_ENTRIES - 22;
         let stream = storage.session().await.unwrap().held.lock()[&name(topic)].clone();
         {
             let mut state = stream.state.lock();
-            (state.manifest.first, state.manifest.moved, state.manifest.end) = (near, near, near);
-            state.touch(Position::default());
+            state.manifest.first = near;
+            state.manifest.moved = near;
+            state.manifest.end = near;
+            state.mark_unsaved(Position::default());
         }
         log.close().await.unwrap();
-        let (mut log, mut model) = (open(&storage, topic).await, Model { first: near, end: near, ..Model::default() });
+        let mut log = open(&storage, topic).await;
+        let mut model = Model { first: near, end: near, ..Model::default() };
         for round in 0..2 {
             for _ in 0..2 {
                 (0..3).for_each(|_| model.append(&mut log, &mut random, 24).unwrap());
@@ -143,7 +149,8 @@ async fn a_folder_of_format_1_opens_whole() {
     let machine = Image::load().machine().await;
     let report = check_with(&engine(&machine, On::Disk), &mut |_, _| {}).await.unwrap();
     assert_eq!((report.topics, report.problems, report.notes.len()), (3, vec![], 1));
-    let (storage, mut contents) = (start(&machine, On::Disk).await, String::new());
+    let storage = start(&machine, On::Disk).await;
+    let mut contents = String::new();
     for topic in TOPICS {
         let mut log = storage.open(&name(topic), 1, false).await.unwrap().unwrap();
         let model = Model::of(&mut log).await.unwrap();

@@ -29,9 +29,11 @@ async fn a_volatile_log_gives_offsets_and_keeps_nothing() {
 
 #[tokio::test]
 async fn real_files_keep_everything_across_a_stop_and_across_a_crash() {
-    let (folder, options) = (tempfile::tempdir().unwrap(), Options::new(Budget::new(64 << 20)));
+    let folder = tempfile::tempdir().unwrap();
+    let options = Options::new(Budget::new(64 << 20));
     for on in MEDIA {
-        let (metadata, dir) = (Arc::new(Memory::new()), folder.path().join(format!("new/{on:?} data")));
+        let metadata = Arc::new(Memory::new());
+        let dir = folder.path().join(format!("new/{on:?} data"));
         let url = url::Url::from_directory_path(&dir).unwrap();
         let start = async || match on {
             On::Disk => Storage::on_disk(&dir, metadata.clone(), options.clone()).await.unwrap(),
@@ -62,7 +64,8 @@ async fn real_files_keep_everything_across_a_stop_and_across_a_crash() {
 async fn reads_and_searches_agree_wherever_the_entries_lie() {
     for on in MEDIA {
         let storage = start(&Machine::roomy(), on).await;
-        let (mut log, mut all) = (open(&storage, "t").await, Vec::new());
+        let mut log = open(&storage, "t").await;
+        let mut all = Vec::new();
         for round in 0..30 {
             let mut entries = RunBuilder::default();
             for index in 0..[1, 3, 300][round % 3] {
@@ -79,12 +82,15 @@ async fn reads_and_searches_agree_wherever_the_entries_lie() {
         }
         log.trim(150);
         settle(&mut log).await.unwrap();
-        let (reader, end) = (log.reader(), log.end());
+        let reader = log.reader();
+        let end = log.end();
         let bytes_from = |offset: u64| all[offset as usize..].iter().map(|record| u64::from(record.size)).sum::<u64>();
         let first_where =
             |fits: &dyn Fn(&Record) -> bool| all[150..].iter().find(|r| fits(r)).map_or(end, |r| r.offset);
         for step in 0..=110 {
-            let (broker, publish, bytes) = (step * 29, step * 300, step * bytes_from(0) / 100);
+            let broker = step * 29;
+            let publish = step * 300;
+            let bytes = step * bytes_from(0) / 100;
             assert_eq!(reader.find(Search::BrokerTime(broker)).await, Ok(first_where(&|r| r.broker_time >= broker)));
             let published = first_where(&|record| record.max_publish_time >= publish);
             assert_eq!(reader.find(Search::PublishTime(publish)).await, Ok(published));
@@ -147,8 +153,10 @@ async fn a_topic_takes_a_higher_ledger_every_so_many_entries_and_when_it_is_made
         {
             let mut state = stream.state.lock();
             let near = LEDGER_ENTRIES - 2;
-            (state.manifest.first, state.manifest.moved, state.manifest.end) = (near, near, near);
-            state.touch(Position::default());
+            state.manifest.first = near;
+            state.manifest.moved = near;
+            state.manifest.end = near;
+            state.mark_unsaved(Position::default());
         }
         log.close().await.unwrap();
         let other = open(&storage, "other").await.ledgers()[0];

@@ -8,6 +8,8 @@ mod fixture;
 mod logs;
 mod model;
 mod simulated;
+mod skipping;
+mod time;
 mod upkeep;
 mod workload;
 
@@ -48,18 +50,19 @@ fn by_hand() -> Tuning {
     Tuning {
         file_bytes: 16 << 10,
         segment_bytes: 256 << 10,
-        ripe_age: NEVER,
+        retirement_age: NEVER,
         round_interval: NEVER,
         tick: NEVER,
         sparse_age: Duration::ZERO,
         abandoned_age: NEVER,
-        patience: Duration::from_secs(6),
+        retry_time: Duration::from_secs(6),
         ..Tuning::for_disk(&Options::new(Budget::new(64 << 20)), u64::MAX)
     }
 }
 
 fn engine_with(machine: &Machine, on: On, tuning: Tuning) -> Arc<Engine> {
-    let (boot, budget) = (Arc::new(machine.boot()), Budget::new(64 << 20));
+    let boot = Arc::new(machine.boot());
+    let budget = Budget::new(64 << 20);
     let medium = match on {
         On::Disk => Medium::Local(Local::new(boot.clone()).into()),
         On::ObjectStore => Medium::Remote(Remote::new(boot.clone(), "data".into(), "s3://data", budget.clone()).into()),

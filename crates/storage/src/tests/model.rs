@@ -60,15 +60,18 @@ impl Model {
             let mut record = Record::new(0);
             record.max_publish_time = 1000 + self.end + random.random_range(0..20);
             if random.random_bool(0.5) {
-                (record.messages, record.key_hash) = (random.random_range(1..300), random.random());
-                (record.flags, record.deliver_at) = (Flags::from_bits(random.random()), random.random());
+                record.messages = random.random_range(1..300);
+                record.key_hash = random.random();
+                record.flags = Flags::from_bits(random.random());
+                record.deliver_at = random.random();
                 record.chunk = random.random_bool(0.5).then(|| Chunk { message: random.random(), index: 1, count: 3 });
             }
             entries.push(record, &payload(random.random(), random.random_range(0..=size_max)));
         }
         let run = log.append(entries, 5000 + self.end)?;
         self.entries.extend(run.iter().map(|(record, data)| (*record, data.to_vec())));
-        (self.end, self.last) = (self.end + run.records().len() as u64, run.records().last().copied());
+        self.end += run.records().len() as u64;
+        self.last = run.records().last().copied();
         Ok(())
     }
 
@@ -77,7 +80,8 @@ impl Model {
         let offset = random.random_range(self.first..=self.end);
         let mut offsets: Vec<_> = (0..3).map(|_| random.random_range(self.first..=self.end)).collect();
         offsets.extend(offset..offset + random.random_range(0..7));
-        let (end, bytes) = (self.end, payload(random.random(), random.random_range(0..12)));
+        let end = self.end;
+        let bytes = payload(random.random(), random.random_range(0..12));
         let known = offsets.iter().copied().filter(|&offset| offset < end);
         let skip = random.random_range(0..self.cursors.len().max(1));
         match (kind, self.cursors.iter_mut().nth(skip)) {
@@ -93,7 +97,8 @@ impl Model {
             }
             (2, _) => log.set_value(&self.values.pop_first().unwrap_or_default().0, None),
             (3, _) | (_, None) => {
-                let (name, cursor) = (format!("../\"s\"\n{offset}"), Cursor::new(self.first));
+                let name = format!("../\"s\"\n{offset}");
+                let cursor = Cursor::new(self.first);
                 self.cursors.insert(log.create_cursor(&name, &cursor, &bytes), (name, cursor, bytes));
             }
             (4, Some((&id, (_, cursor, _)))) => {
@@ -130,8 +135,8 @@ impl Model {
 
     /// Writes a copy that keeps every other entry, and stages it.
     pub(super) async fn compact(&mut self, log: &mut Log) -> Result<()> {
-        let (mut compaction, kept): (_, Entries) =
-            (log.start_compaction(), self.entries.iter().step_by(2).cloned().collect());
+        let mut compaction = log.start_compaction();
+        let kept: Entries = self.entries.iter().step_by(2).cloned().collect();
         for (record, data) in &kept {
             compaction.push(Run::new(vec![*record], data.clone().into()).unwrap()).await?;
         }

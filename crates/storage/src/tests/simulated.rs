@@ -143,7 +143,8 @@ impl State {
             }
         }
         if strikes == Some(Fault::FullDisk) {
-            (self.refusals_left, strikes) = (3, None);
+            self.refusals_left = 3;
+            strikes = None;
         }
         if call == Call::Growth && self.refusals_left > 0 {
             self.refusals_left -= 1;
@@ -348,13 +349,15 @@ impl File for OpenFile {
     }
 
     fn write_at(&mut self, at: u64, parts: &[Bytes]) -> io::Result<()> {
-        let (mut bytes, at) = (parts.concat(), at as usize);
+        let mut bytes = parts.concat();
+        let at = at as usize;
         let grows = at + bytes.len() > self.boot.machine.state().inodes[self.inode].current.len();
         self.boot.call(if grows { Call::Growth } else { Call::Change }, |state, struck| {
             let room = (state.inodes[self.inode].current.len() + state.free() as usize).saturating_sub(at);
             let fits = bytes.len() <= room;
             bytes.truncate(if struck { state.random.random_range(0..=bytes.len()) } else { room });
-            let (inode, end) = (&mut state.inodes[self.inode], at + bytes.len());
+            let inode = &mut state.inodes[self.inode];
+            let end = at + bytes.len();
             if let Some(growth) = end.checked_sub(inode.current.len()) {
                 inode.current.extend_from_slice(&vec![0; growth]);
             }

@@ -10,7 +10,7 @@ use crate::Error;
 fn brisk(disk_bytes: u64) -> Tuning {
     let soon = Duration::from_millis(10);
     let usual = Tuning::for_disk(&Options::new(Budget::new(64 << 20)), disk_bytes);
-    Tuning { ripe_age: soon, round_interval: soon, tick: soon, sparse_age: soon, sweep_interval: soon, ..usual }
+    Tuning { retirement_age: soon, round_interval: soon, tick: soon, sparse_age: soon, sweep_interval: soon, ..usual }
 }
 
 async fn total(machine: &Machine, on: On, kind: Kind) -> u64 {
@@ -61,7 +61,8 @@ async fn room_comes_back_by_itself_even_from_files_shared_with_an_unloaded_topic
         assert_eq!(sizes(&machine, on, Kind::Segment).await.len(), 1);
 
         let storage = Storage::start(engine_with(&machine, on, brisk(u64::MAX))).await.unwrap();
-        let (mut big, loaded) = (open(&storage, "big").await, open(&storage, "loaded").await);
+        let mut big = open(&storage, "big").await;
+        let loaded = open(&storage, "loaded").await;
         publish(&mut big, 2000, 1000).await;
         eventually("retirement", async || total(&machine, on, Kind::Segment).await > 2_000_000).await;
         big.trim(big.end());
@@ -77,7 +78,7 @@ async fn reads_never_see_retirement() {
     let tuning = Tuning {
         file_bytes: 32 << 10,
         tick: Duration::from_millis(1),
-        ripe_age: Duration::ZERO,
+        retirement_age: Duration::ZERO,
         round_bytes: 1,
         ..brisk(u64::MAX)
     };
@@ -124,7 +125,8 @@ async fn a_full_disk_refuses_publishes_serves_consumers_and_recovers_by_itself()
     let mut log = open(&storage, "t").await;
     let id = log.create_cursor("s", &Cursor::new(0), b"");
     // Retiring the journal gives some room back at first.
-    let (mut refusals, mut error) = (0, Error::Closed);
+    let mut refusals = 0;
+    let mut error = Error::Closed;
     while refusals < 20 || log.end() < 1000 {
         match log.append(entries(log.end(), 10, 10_000), 1) {
             Ok(_) => {
@@ -133,7 +135,8 @@ async fn a_full_disk_refuses_publishes_serves_consumers_and_recovers_by_itself()
             }
             Err(refusal) => {
                 tokio::time::sleep(Duration::from_millis(5)).await;
-                (refusals, error) = (refusals + 1, refusal);
+                refusals += 1;
+                error = refusal;
             }
         }
     }
@@ -177,7 +180,8 @@ async fn topics_share_their_writes() {
 async fn all_memory_goes_back_to_the_budget() {
     for on in MEDIA {
         let engine = engine(&Machine::roomy(), on);
-        let (budget, storage) = (engine.budget.clone(), Storage::start(engine).await.unwrap());
+        let budget = engine.budget.clone();
+        let storage = Storage::start(engine).await.unwrap();
         let mut log = open(&storage, "t").await;
         publish(&mut log, 100, 1000).await;
         retire(&storage, EVERYTHING).await.unwrap();

@@ -122,7 +122,8 @@ impl Workload {
 
     fn forget_process(&mut self) {
         self.topics.iter_mut().for_each(|topic| topic.log = None);
-        (self.storage, self.boot) = (None, self.machine.boot());
+        self.storage = None;
+        self.boot = self.machine.boot();
     }
 
     async fn storage(&mut self) -> Result<Storage> {
@@ -136,7 +137,8 @@ impl Workload {
     /// Opens the topic if it is not open, and checks what it holds.
     async fn load(&mut self, index: usize) -> Result<()> {
         let storage = self.storage().await?;
-        let (topic, name) = (&mut self.topics[index], name(&format!("topic-{index}")));
+        let topic = &mut self.topics[index];
+        let name = name(&format!("topic-{index}"));
         if topic.log.is_some() {
             return Ok(());
         }
@@ -159,7 +161,8 @@ impl Workload {
             topic.allowed = vec![None, Some(Model::default())];
             log = storage.open(&name, 1, true).await?;
         }
-        (topic.log, topic.model) = (log, found.unwrap_or_default());
+        topic.log = log;
+        topic.model = found.unwrap_or_default();
         topic.allowed = vec![Some(topic.model.clone())];
         Ok(())
     }
@@ -172,7 +175,8 @@ impl Workload {
             Step::Compact(_) => model.compact(log).await?,
             Step::TrimAll(_) => {
                 log.trim(model.end);
-                (model.first, model.entries) = (model.end, Vec::new());
+                model.first = model.end;
+                model.entries = Vec::new();
             }
             _ => (0..3).for_each(|_| model.change(log, self.random.random_range(0..CHANGES), &mut self.random)),
         }

@@ -22,7 +22,7 @@ const WASTE_MIN: u64 = if cfg!(test) { 1 << 10 } else { 256 << 10 };
 pub(crate) type Holders = FxHashMap<u64, u64>;
 
 #[derive(Debug, Default)]
-struct Known {
+struct FileUse {
     size: u64,
     holders: Holders,
     wanted: u64,
@@ -32,14 +32,14 @@ struct Known {
 #[derive(Debug, Default)]
 struct Table {
     last_number: u64,
-    known: FxHashMap<FileId, Known>,
+    known: FxHashMap<FileId, FileUse>,
     garbage: Vec<FileId>,
     /// Files that are mostly dead, and since when.
     sparse: FxHashMap<FileId, Instant>,
 }
 
 impl Table {
-    fn judge(&mut self, file: FileId) {
+    fn classify(&mut self, file: FileId) {
         let Some(known) = self.known.get(&file).filter(|known| !known.is_draft) else { return };
         if known.holders.is_empty() {
             self.garbage.extend((known.size > 0).then_some(file));
@@ -75,7 +75,7 @@ impl Drop for Draft {
     fn drop(&mut self) {
         let mut table = self.table.lock();
         table.known.entry(self.id).or_default().is_draft = false;
-        table.judge(self.id);
+        table.classify(self.id);
     }
 }
 
@@ -88,7 +88,7 @@ impl Files {
         let mut table = self.table.lock();
         table.last_number += 1;
         let id = FileId { kind, journal: self.journal, number: table.last_number };
-        table.known.insert(id, Known { is_draft: true, ..Known::default() });
+        table.known.insert(id, FileUse { is_draft: true, ..FileUse::default() });
         Draft { id, table: self.table.clone() }
     }
 
@@ -98,21 +98,22 @@ impl Files {
         for (&file, &bytes) in files {
             if let Some(known) = table.known.get_mut(&file) {
                 known.wanted = known.wanted + bytes - known.holders.insert(incarnation, bytes).unwrap_or(0);
-                table.judge(file);
+                table.classify(file);
             }
         }
     }
 
     /// Call after the swap that makes a head stop referring to these files. Gives whether it takes a sweep to tell
     /// if one of them can go.
-    pub(crate) fn let_go(&self, incarnation: u64, files: impl Iterator<Item = FileId>) -> bool {
-        let (mut table, mut unknown) = (self.table.lock(), false);
+    pub(crate) fn release(&self, incarnation: u64, files: impl Iterator<Item = FileId>) -> bool {
+        let mut table = self.table.lock();
+        let mut unknown = false;
         for file in files {
             match table.known.get_mut(&file) {
                 Some(known) => known.wanted -= known.holders.remove(&incarnation).unwrap_or(0),
                 None => unknown = true,
             }
-            table.judge(file);
+            table.classify(file);
         }
         unknown
     }
@@ -122,20 +123,23 @@ impl Files {
         let table = self.table.lock();
         let drafts: FxHashSet<_> =
             table.known.iter().filter(|(_, known)| known.is_draft).map(|(file, _)| *file).collect();
-        let (journal, last) = (self.journal, table.last_number);
+        let journal = self.journal;
+        let last = table.last_number;
         move |file| {
             file.journal == journal && file.kind != Kind::Journal && file.number <= last && !drafts.contains(file)
         }
     }
 
     /// Takes in what a sweep found out about a settled file.
-    pub(crate) fn learn(&self, file: FileId, size: u64, mut holders: Holders) {
+    pub(crate) fn record_sweep(&self, file: FileId, size: u64, mut holders: Holders) {
         let mut table = self.table.lock();
         if let Some(known) = table.known.get(&file) {
             holders.retain(|incarnation, _| known.holders.contains_key(incarnation));
         }
-        table.known.insert(file, Known { size: size.max(1), wanted: holders.values().sum(), holders, is_draft: false });
-        table.judge(file);
+        table
+            .known
+            .insert(file, FileUse { size: size.max(1), wanted: holders.values().sum(), holders, is_draft: false });
+        table.classify(file);
     }
 
     /// Forgets the files that another broker has deleted.
@@ -161,7 +165,7 @@ impl Files {
             && let Err(error) = session.engine.medium.delete(garbage).await
         {
             tracing::warn!("{error}; a later sweep will try again");
-            session.wakes_sweeper.notify_one();
+            session.sweeper_wakeup.notify_one();
         }
     }
 }

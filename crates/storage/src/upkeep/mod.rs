@@ -47,19 +47,20 @@ struct Upkeep {
     /// The journal files, but for the newest two, that hold only acked entries and are still in the system's cache.
     acked_files: Range<u64>,
     last_round: Instant,
-    last_tidying: Instant,
+    last_sparse_check: Instant,
     /// Deletions take long on an object store, and a hand-over must not wait for them.
     deletions: JoinSet<()>,
 }
 
 pub(crate) async fn run(session: Arc<Session>, mut requests: mpsc::UnboundedReceiver<Request>) {
-    let (tick, now) = (session.engine.tuning.tick, Instant::now());
+    let tick = session.engine.tuning.tick;
+    let now = Instant::now();
     let mut upkeep = Upkeep {
         session,
         dirty: Vec::new(),
         acked_files: 0..0,
         last_round: now,
-        last_tidying: now,
+        last_sparse_check: now,
         deletions: JoinSet::new(),
     };
     let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + tick, tick);
@@ -68,15 +69,16 @@ pub(crate) async fn run(session: Arc<Session>, mut requests: mpsc::UnboundedRece
     loop {
         tokio::select! {
             1.. = requests.recv_many(&mut batch, usize::MAX) => upkeep.serve(std::mem::take(&mut batch)).await,
-            _ = ticks.tick() => upkeep.look(true).await,
-            () = upkeep.session.journal.upkeep.notified() => upkeep.look(false).await,
+            _ = ticks.tick() => upkeep.maintain(true).await,
+            () = upkeep.session.journal.upkeep.notified() => upkeep.maintain(false).await,
         }
     }
 }
 
 impl Upkeep {
     async fn serve(&mut self, requests: Vec<Request>) {
-        let (mut releases, mut deletions) = (Vec::new(), Vec::new());
+        let mut releases = Vec::new();
+        let mut deletions = Vec::new();
         for Request { task, reply } in requests {
             match task {
                 Task::Release(stream) => releases.push((stream, reply)),
@@ -94,7 +96,7 @@ impl Upkeep {
             ((stream, reply), outcome)
         });
         for ((stream, reply), outcome) in deletions.into_iter().zip(deleted).chain(released) {
-            // Its log is gone, so it falls to upkeep to release it after all.
+            // The request failed and its log is gone, so upkeep must release the stream later.
             if outcome.is_err()
                 && stream.journal == session.id
                 && !std::mem::replace(&mut stream.state.lock().listed, true)
@@ -105,7 +107,7 @@ impl Upkeep {
         }
     }
 
-    async fn look(&mut self, is_tick: bool) {
+    async fn maintain(&mut self, is_tick: bool) {
         let session = self.session.clone();
         let cut = self.choose_cut();
         self.uncache_acked_files().await;
@@ -114,10 +116,10 @@ impl Upkeep {
             None => Ok(()),
         };
         // Freeing files goes on when retirement fails, as it may be what makes room for it.
-        let tidied = if is_tick { self.tidy().await } else { Ok(()) };
-        match retired.and(tidied) {
-            Err(error) if !error.is_full() => session.upkeep_trouble.report(&error),
-            _ => session.upkeep_trouble.clear(),
+        let freed = if is_tick { self.free_space().await } else { Ok(()) };
+        match retired.and(freed) {
+            Err(error) if !error.is_full() => session.upkeep_error.report(&error),
+            _ => session.upkeep_error.clear(),
         }
         while self.deletions.try_join_next().is_some() {}
         if self.deletions.len() < 8 {
@@ -131,22 +133,27 @@ impl Upkeep {
         let Some(local) = self.session.engine.medium.local().filter(|_| !self.acked_files.is_empty()) else { return };
         let names: Vec<_> =
             self.acked_files.by_ref().map(|number| FileId::of_journal(self.session.id, number).to_string()).collect();
-        local.tend(move |local| names.iter().for_each(|name| local.disk.uncache(name))).await;
+        local.run_infallible(move |local| names.iter().for_each(|name| local.disk.uncache(name))).await;
     }
 
     /// The marks at which retirement may stop, with the one where it last did in front. All streams that have anything
     /// before the last of them are then in the list.
     fn marks(&mut self) -> Vec<Mark> {
         let mut progress = self.session.journal.progress.lock();
-        self.dirty.append(&mut progress.touched);
+        self.dirty.append(&mut progress.newly_dirty);
         [&progress.retired].into_iter().chain(&progress.marks).chain([&progress.latest]).copied().collect()
     }
 
-    /// How far to retire now, if at all.
+    /// Decides how far to retire now, if at all.
     fn choose_cut(&mut self) -> Option<Mark> {
         let marks = self.marks();
-        let (engine, retired, latest) = (&self.session.engine, marks[0], marks[marks.len() - 1]);
-        let (tuning, mut oldest, mut unacked_bytes, mut extents) = (&engine.tuning, latest.position, 0, 0);
+        let engine = &self.session.engine;
+        let retired = marks[0];
+        let latest = marks[marks.len() - 1];
+        let tuning = &engine.tuning;
+        let mut oldest = latest.position;
+        let mut unacked_bytes = 0;
+        let mut extents = 0;
         self.acked_files = self.acked_files.start.max(retired.position.file)..latest.position.file.saturating_sub(1);
         self.dirty.retain(|stream| {
             let mut state = stream.state.lock();
@@ -167,15 +174,16 @@ impl Upkeep {
             return None;
         }
         let last_mark = |fits: &dyn Fn(&Mark) -> bool| *marks.iter().rfind(|mark| fits(mark)).unwrap_or(&retired);
-        // Up to here nothing is written twice that consumers could still have spared us.
-        let ripe = last_mark(&|mark| mark.position <= oldest || mark.time.elapsed() >= tuning.ripe_age);
-        let (bytes, groups) = (latest.bytes - retired.bytes, latest.position.group - retired.position.group);
+        // Up to here, entries are trimmed or too old to wait for, so copying them to segments wastes nothing.
+        let due = last_mark(&|mark| mark.position <= oldest || mark.time.elapsed() >= tuning.retirement_age);
+        let bytes = latest.bytes - retired.bytes;
+        let groups = latest.position.group - retired.position.group;
         let first_past = |bytes: u64| *marks.iter().find(|mark| mark.bytes - retired.bytes >= bytes).unwrap_or(&latest);
 
         let cut = if engine.medium.local().is_some_and(|local| local.is_exhausted()) {
             last_mark(&|mark| mark.position <= oldest)
         } else if engine.medium.local().is_some_and(|local| local.is_full()) {
-            // One file at a time, since each needs room for its entries before it frees its own.
+            // It retires one file at a time, since each needs room for its entries before it frees its own.
             first_past(tuning.file_bytes)
         } else if groups > tuning.journal_groups_max
             || bytes > tuning.journal_bytes_max
@@ -185,12 +193,12 @@ impl Upkeep {
             // On an object store every round costs requests, so it takes everything.
             let early =
                 if engine.medium.local().is_some() { first_past((bytes / 4).max(tuning.round_bytes)) } else { latest };
-            if early.position > ripe.position { early } else { ripe }
-        } else if ripe.bytes - retired.bytes >= tuning.round_bytes
+            if early.position > due.position { early } else { due }
+        } else if due.bytes - retired.bytes >= tuning.round_bytes
             || self.last_round.elapsed() >= tuning.round_interval
             || self.dirty.is_empty()
         {
-            ripe
+            due
         } else {
             retired
         };
@@ -234,12 +242,13 @@ impl Upkeep {
     }
 
     /// Frees what can be freed without retiring.
-    async fn tidy(&mut self) -> Result<()> {
-        let (session, tuning) = (&self.session, &self.session.engine.tuning);
+    async fn free_space(&mut self) -> Result<()> {
+        let session = &self.session;
+        let tuning = &self.session.engine.tuning;
         let is_due = |stream: &&Arc<Stream>| stream.ended().is_some() || stream.state.lock().frees_files;
         let mut streams: Vec<_> = self.dirty.iter().filter(is_due).cloned().collect();
-        if self.last_tidying.elapsed() >= tuning.sparse_age / 2 {
-            self.last_tidying = Instant::now();
+        if self.last_sparse_check.elapsed() >= tuning.sparse_age / 2 {
+            self.last_sparse_check = Instant::now();
             let (_, mut holders) = session.files.sparse(tuning.sparse_age);
             if !holders.is_empty() {
                 streams
@@ -247,11 +256,12 @@ impl Upkeep {
             }
             // The sweeper moves the topics that are not loaded.
             if !holders.is_empty() && session.engine.medium.local().is_some() {
-                session.wakes_sweeper.notify_one();
+                session.sweeper_wakeup.notify_one();
             }
         }
         let saved = save::save(session, distinct(streams), Position::default()).await;
 
+        session.engine.tables.lock().trim();
         session.replays.lock().retain(|_, (_, used)| used.elapsed() < REPLAY_AGE);
         let (retired, latest) = {
             let progress = session.journal.progress.lock();
@@ -259,7 +269,7 @@ impl Upkeep {
         };
         let is_idle = latest.time.elapsed() >= IDLE;
         match &session.engine.medium {
-            Medium::Remote(remote) => remote.forget_unused(),
+            Medium::Remote(remote) => remote.trim_cache(),
             Medium::Local(local) => {
                 let is_empty = retired.position == latest.position;
                 if is_empty && (is_idle || local.is_full()) && latest.position.at >= IDLE_FILE_BYTES {
@@ -267,7 +277,7 @@ impl Upkeep {
                 }
                 if !is_idle || local.is_full() || local.has_spares() {
                     let age = if is_idle || is_empty { Duration::ZERO } else { SPARE_AGE };
-                    local.tend(move |local| local.drop_spares(age)).await;
+                    local.run_infallible(move |local| local.drop_spares(age)).await;
                     session.check_room().await;
                 }
             }
@@ -282,7 +292,7 @@ impl Upkeep {
         if position > marks[0].position {
             self.retire(Mark { position, ..marks[0] }).await?;
         }
-        self.tidy().await?;
+        self.free_space().await?;
         while self.deletions.join_next().await.is_some() {}
         self.session.files.delete_garbage(&self.session).await;
         Ok(())

@@ -5,12 +5,13 @@
 
 use std::sync::Arc;
 
+use budget::Reservation;
 use futures::future::join_all;
 use metadata::Version;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::files::Draft;
-use super::pack::{Packer, Slot, resolve};
+use super::pack::{Packer, PlannedPiece, resolve};
 use crate::error::{Error, Result};
 use crate::format::checkpoint::{Manifest, Notes};
 use crate::format::file::{FileBuilder, FileId, Kind};
@@ -20,22 +21,44 @@ use crate::heads::Swapped;
 use crate::session::Session;
 use crate::state::Stream;
 
+/// Cursors of this size take long enough to encode that other tasks would notice.
+const LARGE_NOTES_BYTES: usize = 1 << 20;
+
 /// A topic as it was when its checkpoint was begun.
 struct Snapshot {
     stream: Arc<Stream>,
     head: Head,
     version: Version,
-    /// `None` if the checkpoint that the head has will do.
+    /// It is `None` if the head's present checkpoint is still up to date.
     content: Option<Content>,
 }
 
 struct Content {
     manifest: Manifest,
+    /// A copy, until [`encode_notes`](Self::encode_notes) has replaced it with its stored form.
     notes: Notes,
-    pieces: Vec<Slot>,
-    compacted_pieces: Vec<Slot>,
+    encoded_notes: Vec<u8>,
+    pieces: Vec<PlannedPiece>,
+    compacted_pieces: Vec<PlannedPiece>,
     compacted_by: u64,
     files: FxHashMap<FileId, u64>,
+    memory: Reservation,
+}
+
+impl Content {
+    async fn encode_notes(&mut self) -> Result<()> {
+        let notes = std::mem::take(&mut self.notes);
+        let notes_bytes = notes.memory_bytes();
+        let other_bytes = self.memory.bytes();
+        self.memory.resize(other_bytes + 2 * notes_bytes);
+        self.encoded_notes = if notes_bytes < LARGE_NOTES_BYTES {
+            notes.encode()
+        } else {
+            tokio::task::spawn_blocking(move || notes.encode()).await.map_err(|_| Error::Closed)?
+        };
+        self.memory.resize(other_bytes + self.encoded_notes.capacity());
+        Ok(())
+    }
 }
 
 /// Checkpoints the streams, and moves the entries that they have before `cut` out of the journal.
@@ -44,7 +67,7 @@ struct Content {
 /// come only once.
 pub(super) async fn save(session: &Session, streams: Vec<Arc<Stream>>, cut: Position) -> Result<()> {
     let (sparse, _) = session.files.sparse(session.engine.tuning.sparse_age);
-    // Tidying takes room before it gives any.
+    // Joining and moving pieces takes room before it frees any.
     let may_tidy = !session.engine.medium.local().is_some_and(|local| local.is_exhausted());
     match attempt(session, &streams, cut, may_tidy.then_some(&sparse)).await {
         // Damage in an old piece must not stop retirement. It shows when that piece is read.
@@ -64,9 +87,16 @@ async fn attempt(
     cut: Position,
     sparse: Option<&FxHashSet<FileId>>,
 ) -> Result<()> {
-    let (mut packer, mut drafts, mut snapshots) = (Packer::new(session), Vec::new(), Vec::new());
+    let mut packer = Packer::new(session);
+    let mut drafts = Vec::new();
+    let mut snapshots = Vec::new();
     for stream in streams {
-        snapshots.extend(snapshot(stream, cut, sparse, &mut packer));
+        let mut snapshot = snapshot(session, stream, cut, sparse, &mut packer);
+        // This comes at once, so that the cursors of many topics are never all copied together.
+        if let Some(content) = snapshot.as_mut().and_then(|snapshot| snapshot.content.as_mut()) {
+            content.encode_notes().await?;
+        }
+        snapshots.extend(snapshot);
         tokio::task::coop::consume_budget().await;
     }
     let mut made = packer.write(&mut drafts).await?;
@@ -85,7 +115,7 @@ async fn attempt(
             (draft, file)
         });
         let parts =
-            [content.manifest.encode(), std::mem::take(&mut content.notes).encode()].map(|bytes| file.add_blob(bytes));
+            [content.manifest.encode(), std::mem::take(&mut content.encoded_notes)].map(|bytes| file.add_blob(bytes));
         head.checkpoint = Some(parts);
         content.files = content.manifest.segments();
         content.files.insert(file.id, parts.iter().map(|part| u64::from(part.span.len)).sum());
@@ -107,7 +137,7 @@ async fn attempt(
     let mut outcome = Ok(());
     for (snapshot, swapped) in snapshots.into_iter().zip(join_all(swaps).await) {
         if !matches!(swapped, Ok(Swapped::Done(_))) {
-            session.wakes_sweeper.notify_one();
+            session.sweeper_wakeup.notify_one();
         }
         match swapped {
             Ok(Swapped::Done(Some(version))) => install(session, snapshot, version),
@@ -123,6 +153,7 @@ async fn attempt(
 }
 
 fn snapshot(
+    session: &Session,
     stream: &Arc<Stream>,
     cut: Position,
     sparse: Option<&FxHashSet<FileId>>,
@@ -132,7 +163,8 @@ fn snapshot(
     if state.gone {
         return None;
     }
-    let (release, sparse) = (stream.ended().is_some(), sparse.filter(|_| !state.damaged));
+    let release = stream.ended().is_some();
+    let sparse = sparse.filter(|_| !state.damaged);
     let head = if release { Head { journal: 0, stream: 0, ..state.head } } else { state.head };
     let mut snapshot = Snapshot { stream: stream.clone(), head, version: state.version, content: None };
     let moving = state.extents.iter().take_while(|extent| release || extent.is_before(cut));
@@ -142,8 +174,11 @@ fn snapshot(
         return release.then_some(snapshot);
     }
     state.since_snapshot = None;
-    let (mut manifest, notes, compacted_by) = (state.manifest.clone(), state.notes.clone(), state.compacted_by);
+    let mut manifest = state.manifest.clone();
+    let notes = state.notes.clone();
+    let compacted_by = state.compacted_by;
     drop(state);
+    let memory = session.engine.budget.charge(size_of_val(&*blocks) + size_of_val(&*manifest.pieces));
 
     manifest.moved = if release { manifest.end } else { blocks.last().map_or(manifest.moved, |(_, block)| block.end) };
     let pieces = std::mem::take(&mut manifest.pieces);
@@ -151,7 +186,16 @@ fn snapshot(
     let compacted_pieces = manifest.compacted.as_mut().map(|copy| std::mem::take(&mut copy.pieces)).unwrap_or_default();
     let compacted_pieces = packer.plan((stream.incarnation, true, 0), compacted_pieces, Vec::new(), sparse);
     let files = FxHashMap::default();
-    snapshot.content = Some(Content { manifest, notes, pieces, compacted_pieces, compacted_by, files });
+    snapshot.content = Some(Content {
+        manifest,
+        notes,
+        encoded_notes: Vec::new(),
+        pieces,
+        compacted_pieces,
+        compacted_by,
+        files,
+        memory,
+    });
     Some(snapshot)
 }
 
@@ -159,9 +203,11 @@ fn snapshot(
 fn install(session: &Session, snapshot: Snapshot, version: Version) {
     let stream = &snapshot.stream;
     let mut state = stream.state.lock();
-    (state.head, state.version) = (snapshot.head, version);
+    state.head = snapshot.head;
+    state.version = version;
     if let Some(Content { manifest, compacted_by, files, .. }) = snapshot.content {
-        (state.manifest.pieces, state.manifest.moved) = (manifest.pieces, manifest.moved);
+        state.manifest.pieces = manifest.pieces;
+        state.manifest.moved = manifest.moved;
         state.frees_files = state.compacted_by != compacted_by;
         if state.compacted_by == compacted_by {
             state.manifest.compacted = manifest.compacted;
@@ -172,7 +218,7 @@ fn install(session: &Session, snapshot: Snapshot, version: Version) {
         state.drafts.retain(|(sequence, _)| *sequence > manifest.sequence);
         state.account();
         let old_files = std::mem::replace(&mut state.saved_files, files.keys().copied().collect());
-        let_go(session, stream, old_files.into_iter().filter(|file| !files.contains_key(file)));
+        release_files(session, stream, old_files.into_iter().filter(|file| !files.contains_key(file)));
     }
     drop(state);
     if snapshot.head.journal == 0 {
@@ -180,17 +226,19 @@ fn install(session: &Session, snapshot: Snapshot, version: Version) {
     }
 }
 
-fn let_go(session: &Session, stream: &Stream, files: impl Iterator<Item = FileId>) {
+fn release_files(session: &Session, stream: &Stream, files: impl Iterator<Item = FileId>) {
     // In a cluster most files are other brokers', and the regular sweeps see to them.
-    if session.files.let_go(stream.incarnation, files) && session.engine.medium.local().is_some() {
-        session.wakes_sweeper.notify_one();
+    if session.files.release(stream.incarnation, files) && session.engine.medium.local().is_some() {
+        session.sweeper_wakeup.notify_one();
     }
 }
 
 /// The head no longer names this stream.
 fn forget(session: &Session, stream: &Arc<Stream>) {
     let mut state = stream.state.lock();
-    (state.gone, state.notes, state.drafts) = (true, Notes::default(), Vec::new());
+    state.gone = true;
+    state.notes = Notes::default();
+    state.drafts = Vec::new();
     drop(state);
     let mut held = session.held.lock();
     if held.get(&stream.name).is_some_and(|held| Arc::ptr_eq(held, stream)) {
@@ -201,14 +249,15 @@ fn forget(session: &Session, stream: &Arc<Stream>) {
 /// Deletes a topic. Removing its head is the one step that counts; its files are then nobody's.
 pub(super) fn delete<'a>(session: &'a Session, stream: &'a Arc<Stream>) -> impl Future<Output = Result<()>> + 'a {
     stream.end(Error::Closed);
-    let (state, is_fenced) = (stream.state.lock(), stream.ended().is_some_and(Error::is_fenced));
+    let state = stream.state.lock();
+    let is_fenced = stream.ended().is_some_and(Error::is_fenced);
     let swap = (!state.gone && !is_fenced).then(|| session.swap(&stream.name, Some(state.version), None));
     async move {
         let swapped = swap.ok_or(Error::Fenced)?.await?;
         forget(session, stream);
         let Swapped::Done(_) = swapped else { return Err(Error::Fenced) };
         let files = std::mem::take(&mut stream.state.lock().saved_files);
-        let_go(session, stream, files.into_iter());
+        release_files(session, stream, files.into_iter());
         Ok(())
     }
 }

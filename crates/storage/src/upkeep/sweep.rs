@@ -29,8 +29,10 @@ const TOPICS_MAX: usize = 1024;
 type Found = (TopicName, Head, Version);
 
 pub(crate) async fn run(session: Arc<Session>) {
-    let (tuning, on_disk) = (&session.engine.tuning, session.engine.medium.local().is_some());
-    let (mut pause, mut watched) = (tuning.tick, FxHashMap::default());
+    let tuning = &session.engine.tuning;
+    let on_disk = session.engine.medium.local().is_some();
+    let mut pause = tuning.tick;
+    let mut watched = FxHashMap::default();
     loop {
         sleep(pause).await;
         let started = Instant::now();
@@ -46,9 +48,9 @@ pub(crate) async fn run(session: Arc<Session>) {
                 tracing::warn!("the sweep for unused files failed, and will be tried again: {error}");
                 pause = pause.max(tuning.sweep_interval / if error.is_damage() { 1 } else { 10 });
             }
-            Ok(()) if on_disk => session.wakes_sweeper.notified().await,
+            Ok(()) if on_disk => session.sweeper_wakeup.notified().await,
             Ok(()) => {
-                _ = timeout(tuning.sweep_interval, session.wakes_sweeper.notified()).await;
+                _ = timeout(tuning.sweep_interval, session.sweeper_wakeup.notified()).await;
                 // Topics that clients are waiting for come first.
                 pause = pause.max(tuning.sweep_interval / 12);
             }
@@ -61,7 +63,7 @@ pub(crate) async fn close_abandoned(session: &Session, watched: &mut FxHashMap<u
     let engine = &session.engine;
     let alone = engine.medium.local().is_some();
     if !alone {
-        // A sign of life, for the other sweepers.
+        // Rewriting the record shows the other brokers' sweepers that this one is alive.
         session.record.update(session, |_| {}).await.inspect_err(|error| session.fail(error.clone()))?;
     }
     let open = engine.journal_ids(OPEN_JOURNALS).await?;
@@ -77,7 +79,7 @@ pub(crate) async fn close_abandoned(session: &Session, watched: &mut FxHashMap<u
     Ok(())
 }
 
-/// What a broker on a disk does before it serves. After a clean stop there is nothing to do.
+/// Recovers all topics, as a broker on a disk does before it serves. After a clean stop there is nothing to do.
 pub(crate) async fn recover_earlier_journals(session: &Session) -> Result<()> {
     if session.engine.journal_ids(JOURNALS).await? == [session.id] {
         return Ok(());
@@ -132,7 +134,7 @@ pub(crate) async fn sweep(session: &Session) -> Result<()> {
 
     let mut holders = FxHashMap::<FileId, Holders>::default();
     for chunk in found.chunks(TOPICS_MAX) {
-        mark(engine, chunk, &mut holders).await?;
+        collect_holders(engine, chunk, &mut holders).await?;
     }
     let listed: FxHashSet<FileId> = files.iter().map(|(file, _)| *file).collect();
     session.files.forget(|file| (is_closed(file.journal) || is_settled(file)) && !listed.contains(file));
@@ -141,7 +143,7 @@ pub(crate) async fn sweep(session: &Session) -> Result<()> {
         let is_retired = file == FileId::of_journal(session.id, file.number) && file.number < retired;
         if is_done(file.journal) || is_settled(&file) || (is_retired && engine.medium.local().is_none()) {
             let holders = if file.kind == Kind::Journal { None } else { holders.remove(&file) };
-            session.files.learn(file, size, holders.unwrap_or_default());
+            session.files.record_sweep(file, size, holders.unwrap_or_default());
         }
     }
     session.files.delete_garbage(session).await;
@@ -156,9 +158,9 @@ pub(crate) async fn sweep(session: &Session) -> Result<()> {
 }
 
 /// Notes which files these heads refer to.
-async fn mark(engine: &Engine, found: &[Found], holders: &mut FxHashMap<FileId, Holders>) -> Result<()> {
+async fn collect_holders(engine: &Engine, found: &[Found], holders: &mut FxHashMap<FileId, Holders>) -> Result<()> {
     let saved: Vec<_> = found.iter().filter_map(|found| Some((found, found.1.checkpoint?[0]))).collect();
-    // One read for all, which fails if any head has moved on and its file is gone.
+    // All manifests are read at once. That fails if any head has moved on and its file is gone.
     let all = engine.medium.read(saved.iter().map(|(_, part)| part.span).collect()).await.ok();
     for (index, ((name, head, version), part)) in saved.into_iter().enumerate() {
         let quick = all.as_ref().and_then(|all| part.open(&all[index])).and_then(Manifest::decode);
