@@ -1,157 +1,277 @@
-//! Parses Avro definitions as leniently as Pulsar does.
+//! Parses Avro definitions as leniently as Pulsar does, in memory that is proportional to their size.
 //!
 //! Pulsar's clients write things that Avro's specification forbids: `$` in the names of Java's inner classes, defaults
-//! that do not fit their fields, and one type defined twice. So a definition is first rewritten into a strict one.
+//! that do not fit their fields, and one type defined twice. `apache-avro` refuses those, and it copies each record once
+//! for every record around it. So it is given only names and the types that contain no others, and the containers are
+//! kept here.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::mem::discriminant;
 
 use apache_avro::Schema;
-use serde_json::{Map, Value, json};
+use apache_avro::schema::Name;
+use serde_json::json;
 
-/// Where a field's default is kept, out of the parser's sight.
-pub(crate) const DEFAULT: &str = "unchecked-default";
+use crate::json::{Json, Object};
 
-const PRIMITIVES: [&str; 8] = ["null", "boolean", "int", "long", "float", "double", "bytes", "string"];
+const PRIMITIVES: [(&str, Schema); 8] = [
+    ("null", Schema::Null),
+    ("boolean", Schema::Boolean),
+    ("int", Schema::Int),
+    ("long", Schema::Long),
+    ("float", Schema::Float),
+    ("double", Schema::Double),
+    ("bytes", Schema::Bytes),
+    ("string", Schema::String),
+];
 const NAME_BYTES_MAX: usize = 1024;
-/// Each use of a type is spelled with its namespace, so a small definition could become gigabytes for the parser to check.
+/// Each use of a type is looked up with its namespace, which the definition may spell only once.
 const ALL_NAMES_BYTES_MAX: usize = 1 << 20;
 
-pub(crate) struct Avro(pub(crate) Schema);
+/// The types of one definition.
+pub(crate) struct Avro {
+    types: Vec<Type>,
+    pub(crate) root: TypeId,
+}
+
+/// A type's place in its definition. Every use of a primitive or a named type has the same one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct TypeId(usize);
+
+pub(crate) enum Type {
+    /// A primitive, an enum or a fixed type.
+    Simple(Box<Schema>),
+    Array(TypeId),
+    Map(TypeId),
+    Union(Vec<TypeId>),
+    Record(Box<Record>),
+}
+
+pub(crate) struct Record {
+    name: Name,
+    /// These are sorted by name.
+    pub(crate) fields: Vec<Field>,
+}
+
+pub(crate) struct Field {
+    pub(crate) name: String,
+    pub(crate) aliases: Vec<String>,
+    pub(crate) type_id: TypeId,
+    /// Whether it has a default that fits its type.
+    pub(crate) has_default: bool,
+}
 
 impl Avro {
     pub(crate) fn parse(data: &[u8]) -> Result<Self, String> {
-        let json = serde_json::from_slice(data).map_err(|error| match error.to_string() {
-            text if text.starts_with("recursion limit") => "its JSON is nested more than 127 deep".to_owned(),
-            text => text,
-        })?;
-        if let Value::Array(_) = json {
+        let json = Json::parse(data)?;
+        if let Json::List(_) = json {
             return Err("a union cannot be a topic's schema".into());
         }
-        let strict = Rewriter::default().schema(&json, "")?;
-        Schema::parse(strict).map(Self).map_err(|error| error.to_string())
+        let types = PRIMITIVES.into_iter().map(|(_, primitive)| Type::Simple(primitive.into())).collect();
+        let mut parser = Parser { types, defined: HashMap::new(), name_bytes: 0 };
+        let root = parser.any(&json, "")?;
+        Ok(Self { types: parser.types, root })
+    }
+
+    pub(crate) fn get(&self, id: TypeId) -> &Type {
+        &self.types[id.0]
     }
 }
 
-/// The definition without its documentation, with members in order and no white space.
-pub(crate) fn canonical(mut json: Value) -> String {
-    fn strip(json: &mut Value) {
-        match json {
-            Value::Array(items) => items.iter_mut().for_each(strip),
-            Value::Object(members) => {
-                members.remove("doc");
-                members.iter_mut().filter(|(name, _)| *name != "default").for_each(|(_, member)| strip(member));
-            }
-            _ => {}
+impl Type {
+    pub(crate) fn name(&self) -> Option<&Name> {
+        match self {
+            Self::Simple(schema) => schema.name(),
+            Self::Record(record) => Some(&record.name),
+            _ => None,
         }
     }
-    strip(&mut json);
-    json.sort_all_objects();
-    json.to_string()
 }
 
-#[derive(Default)]
-struct Rewriter<'a> {
-    /// Named types, by full name.
-    defined: HashMap<String, &'a Map<String, Value>>,
-    /// The bytes of the types' names that have been written out.
+impl Record {
+    pub(crate) fn field(&self, name: &str) -> Option<&Field> {
+        let index = self.fields.binary_search_by(|field| field.name.as_str().cmp(name)).ok()?;
+        Some(&self.fields[index])
+    }
+}
+
+struct Parser<'a> {
+    types: Vec<Type>,
+    /// The named types and their JSON, by full name.
+    defined: HashMap<String, (TypeId, &'a Object)>,
+    /// The bytes of the full names that have been defined or used.
     name_bytes: usize,
 }
 
-impl<'a> Rewriter<'a> {
-    fn schema(&mut self, json: &'a Value, namespace: &str) -> Result<Value, String> {
-        let members = match json {
-            Value::String(name) => return self.reference(name, namespace),
-            Value::Array(branches) => return branches.iter().map(|branch| self.schema(branch, namespace)).collect(),
-            Value::Object(members) => members,
-            other => return Err(format!("{other} is not a type")),
+impl<'a> Parser<'a> {
+    fn add(&mut self, new: Type) -> TypeId {
+        self.types.push(new);
+        TypeId(self.types.len() - 1)
+    }
+
+    fn any(&mut self, json: &'a Json, namespace: &str) -> Result<TypeId, String> {
+        let object = match json {
+            Json::Text(name) => return self.reference(name, namespace),
+            Json::List(branches) => return self.union(branches, namespace),
+            Json::Object(object) => object,
+            _ => return Err("a type must be a name, a list or an object".into()),
         };
-        match text(members, "type")? {
-            "array" => Ok(json!({"type": "array", "items": self.schema(member(members, "items")?, namespace)?})),
-            "map" => Ok(json!({"type": "map", "values": self.schema(member(members, "values")?, namespace)?})),
-            "record" | "error" | "enum" | "fixed" => self.named(members, namespace),
-            name => self.reference(name, namespace),
-        }
+        let container = match object.text("type")? {
+            "array" => Type::Array(self.any(object.member("items")?, namespace)?),
+            "map" => Type::Map(self.any(object.member("values")?, namespace)?),
+            "record" | "error" | "enum" | "fixed" => return self.named(object, namespace),
+            name => return self.reference(name, namespace),
+        };
+        Ok(self.add(container))
     }
 
-    fn reference(&mut self, name: &str, namespace: &str) -> Result<Value, String> {
-        if PRIMITIVES.contains(&name) {
-            return Ok(name.into());
+    fn reference(&mut self, name: &str, namespace: &str) -> Result<TypeId, String> {
+        if let Some(index) = PRIMITIVES.iter().position(|(primitive, _)| *primitive == name) {
+            return Ok(TypeId(index));
         }
-        let full = [full_name(name, namespace), name.to_owned()].into_iter().find(|n| self.defined.contains_key(n));
-        self.spell(&full.ok_or_else(|| format!("the type {name:?} is not defined"))?)
+        let full = full_name(name, namespace);
+        self.count_name(&full)?;
+        let found = self.defined.get(&full).or_else(|| self.defined.get(name));
+        found.map(|(id, _)| *id).ok_or_else(|| format!("the type {name:?} is not defined"))
     }
 
-    fn spell(&mut self, full: &str) -> Result<Value, String> {
-        let strict = strict_name(full);
-        self.name_bytes += strict.len();
+    fn count_name(&mut self, full: &str) -> Result<(), String> {
+        self.name_bytes += full.len();
         if self.name_bytes > ALL_NAMES_BYTES_MAX {
             return Err(format!(
                 "its types' full names, counted at each use, may have {ALL_NAMES_BYTES_MAX} bytes at most"
             ));
         }
-        Ok(strict.into())
+        Ok(())
     }
 
-    fn named(&mut self, members: &'a Map<String, Value>, outer: &str) -> Result<Value, String> {
-        let full = full_name(text(members, "name")?, text(members, "namespace").unwrap_or(outer));
+    fn union(&mut self, json: &'a [Json], namespace: &str) -> Result<TypeId, String> {
+        let mut branches = Vec::with_capacity(json.len());
+        let mut seen_ids = HashSet::new();
+        let mut seen_containers = HashSet::new();
+        for branch in json {
+            let id = self.any(branch, namespace)?;
+            let is_new = match &self.types[id.0] {
+                Type::Union(_) => return Err("a union may not lie directly in another union".into()),
+                container @ (Type::Array(_) | Type::Map(_)) => seen_containers.insert(discriminant(container)),
+                _ => seen_ids.insert(id),
+            };
+            if !is_new {
+                return Err("a union may not have the same type twice".into());
+            }
+            branches.push(id);
+        }
+        Ok(self.add(Type::Union(branches)))
+    }
+
+    fn named(&mut self, object: &'a Object, outer_namespace: &str) -> Result<TypeId, String> {
+        let full = full_name(object.text("name")?, object.text("namespace").unwrap_or(outer_namespace));
         if full.len() > NAME_BYTES_MAX {
             return Err(format!("a type's full name may have {NAME_BYTES_MAX} bytes at most"));
         }
         match self.defined.get(&full) {
-            Some(&earlier) if earlier == members => return self.spell(&full),
+            Some(&(id, earlier)) if earlier == object => return Ok(id),
             Some(_) => return Err(format!("the type {full:?} is defined twice, differently")),
-            None => self.defined.insert(full.clone(), members),
-        };
-        let namespace = full.rsplit_once('.').map_or("", |(namespace, _)| namespace);
-        let mut strict = json!({"name": self.spell(&full)?});
-        let (kind, key, content) = match text(members, "type")? {
-            "enum" => ("enum", "symbols", names(member(members, "symbols")?)?),
-            "fixed" => ("fixed", "size", member(members, "size")?.clone()),
-            _ => {
-                let fields = member(members, "fields")?.as_array().ok_or("\"fields\" must be a list")?;
-                ("record", "fields", fields.iter().map(|field| self.field(field, namespace)).collect::<Result<_, _>>()?)
+            None => {}
+        }
+        let name = strict_letters(full.trim_start_matches('.'));
+        self.count_name(&name)?;
+        let simple = |json| Schema::parse(json).map(|schema| Type::Simple(schema.into()));
+        let new = match object.text("type")? {
+            "enum" => {
+                // Symbols may change freely, so they are checked and not kept.
+                check_symbols(object.member("symbols")?)?;
+                simple(json!({"type": "enum", "name": name, "symbols": []}))
             }
+            "fixed" => match object.member("size")? {
+                Json::Number(size) => simple(json!({"type": "fixed", "name": name, "size": size})),
+                _ => return Err("\"size\" must be a number".into()),
+            },
+            _ => Name::new(name.as_str()).map(|name| Type::Record(Record { name, fields: Vec::new() }.into())),
         };
-        (strict["type"], strict[key]) = (kind.into(), content);
-        Ok(strict)
+        // A record is known before its fields are read, since they may refer to it.
+        let id = self.add(new.map_err(|error| error.to_string())?);
+        self.defined.insert(full.clone(), (id, object));
+        if let Type::Record(_) = self.types[id.0] {
+            let fields = self.fields(object, full.rsplit_once('.').map_or("", |(namespace, _)| namespace))?;
+            if let Type::Record(record) = &mut self.types[id.0] {
+                record.fields = fields;
+            }
+        }
+        Ok(id)
     }
 
-    fn field(&mut self, json: &'a Value, namespace: &str) -> Result<Value, String> {
-        let members = json.as_object().ok_or("a field must be an object")?;
-        let mut strict = json!({"name": strict_letters(text(members, "name")?)});
-        strict["type"] = self.schema(member(members, "type")?, namespace)?;
-        if let Some(default) = members.get("default") {
-            strict[DEFAULT] = default.clone();
+    fn fields(&mut self, record: &'a Object, namespace: &str) -> Result<Vec<Field>, String> {
+        let json = record.member("fields")?.as_list().ok_or("\"fields\" must be a list")?;
+        let mut fields: Vec<_> = json.iter().map(|field| self.field(field, namespace)).collect::<Result<_, _>>()?;
+        fields.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        match fields.windows(2).find(|pair| pair[0].name == pair[1].name) {
+            Some(pair) => Err(format!("two fields are named {:?}", pair[0].name)),
+            None => Ok(fields),
         }
-        if let Some(aliases) = members.get("aliases").filter(|aliases| !aliases.is_null()) {
-            strict["aliases"] = names(aliases)?;
+    }
+
+    fn field(&mut self, json: &'a Json, namespace: &str) -> Result<Field, String> {
+        let object = json.as_object().ok_or("a field must be an object")?;
+        let name = object.text("name")?;
+        check_word(name)?;
+        let type_id = self.any(object.member("type")?, namespace)?;
+        let aliases = match object.get("aliases") {
+            None | Some(Json::Null) => Vec::new(),
+            Some(aliases) => texts(aliases)?.into_iter().map(String::from).collect(),
+        };
+        let has_default = object.get("default").is_some_and(|default| self.fits(default, type_id));
+        Ok(Field { name: name.to_owned(), aliases, type_id, has_default })
+    }
+
+    /// Only the outermost level of the default is looked at.
+    fn fits(&self, default: &Json, id: TypeId) -> bool {
+        match &self.types[id.0] {
+            Type::Union(branches) => branches.iter().any(|branch| self.fits(default, *branch)),
+            Type::Array(_) => matches!(default, Json::List(_)),
+            Type::Map(_) | Type::Record(_) => matches!(default, Json::Object(_)),
+            Type::Simple(schema) => match **schema {
+                Schema::Null => matches!(default, Json::Null),
+                Schema::Boolean => matches!(default, Json::Bool(_)),
+                Schema::Int | Schema::Long => matches!(default, Json::Number(_)),
+                // "NaN" and the infinities are written as strings.
+                Schema::Float | Schema::Double => matches!(default, Json::Number(_) | Json::Text(_)),
+                _ => matches!(default, Json::Text(_)),
+            },
         }
-        Ok(strict)
     }
 }
 
-fn member<'a>(members: &'a Map<String, Value>, name: &str) -> Result<&'a Value, String> {
-    members.get(name).ok_or_else(|| format!("{name:?} is missing"))
-}
-
-fn text<'a>(members: &'a Map<String, Value>, name: &str) -> Result<&'a str, String> {
-    member(members, name)?.as_str().ok_or_else(|| format!("{name:?} must be a string"))
-}
-
-fn names(json: &Value) -> Result<Value, String> {
-    let all = json.as_array().and_then(|all| all.iter().map(|name| name.as_str().map(strict_letters)).collect());
+fn texts(json: &Json) -> Result<Vec<&str>, String> {
+    let all = json.as_list().and_then(|items| items.iter().map(Json::as_text).collect());
     all.ok_or_else(|| "symbols and aliases must be lists of strings".into())
+}
+
+fn check_symbols(json: &Json) -> Result<(), String> {
+    let mut seen = HashSet::new();
+    for symbol in texts(json)? {
+        check_word(symbol)?;
+        if !seen.insert(symbol) {
+            return Err(format!("the symbol {symbol:?} is listed twice"));
+        }
+    }
+    Ok(())
+}
+
+/// Checks the name of a field or a symbol.
+fn check_word(word: &str) -> Result<(), String> {
+    let is_letter = |c: char| c.is_alphanumeric() || c == '_' || c == '$';
+    if word.is_empty() || word.starts_with(|c: char| c.is_ascii_digit()) || !word.chars().all(is_letter) {
+        return Err(format!("{word:?} is not a valid name for a field or a symbol"));
+    }
+    Ok(())
 }
 
 fn full_name(name: &str, namespace: &str) -> String {
     if name.contains('.') || namespace.is_empty() { name.to_owned() } else { format!("{namespace}.{name}") }
 }
 
-/// Every name gets a namespace, so that none is taken as relative to the type around it.
-fn strict_name(full: &str) -> String {
-    format!("_.{}", strict_letters(full.trim_start_matches('.')))
-}
-
+/// Spells the letters that Java allows in a name with those that Avro's specification allows.
 fn strict_letters(name: &str) -> String {
     let mut strict = String::with_capacity(name.len());
     for c in name.chars() {

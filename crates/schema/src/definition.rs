@@ -1,18 +1,20 @@
-//! What makes a schema of each type sound, the same as another, and able to follow another.
+//! What makes a schema of each type valid, the same as another, and able to follow another.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use prost::Message;
 use ring::digest;
-use serde_json::Value;
 use settings::Compatibility;
 
-use crate::avro::{self, Avro};
+use crate::avro::Avro;
+use crate::json::Json;
 use crate::{Error, Kind, Schema, key_value, resolution};
 
 /// How deep key-value schemas may lie in each other.
 const PAIRS_MAX: usize = 4;
 
-/// A schema that has been found sound.
+/// A schema that has been parsed and found valid.
 pub(crate) struct Definition {
     kind: Kind,
     shape: Shape,
@@ -27,7 +29,7 @@ enum Shape {
     Pair(Box<[Definition; 2]>),
 }
 
-/// Equal for schemas that are the same version: layout and documentation make no difference, and neither do
+/// A hash that is equal for schemas that are the same version. Layout and documentation make no difference, and neither do
 /// properties, other than the types in a key-value schema.
 pub(crate) fn fingerprint(schema: &Schema) -> Vec<u8> {
     let mut hash = digest::Context::new(&digest::SHA256);
@@ -37,9 +39,10 @@ pub(crate) fn fingerprint(schema: &Schema) -> Vec<u8> {
 
 fn add_to_hash(hash: &mut digest::Context, schema: &Schema, depth: usize) {
     hash.update(&schema.kind.wire().to_be_bytes());
-    let json = || serde_json::from_slice::<Value>(&schema.data).ok();
     let canonical = match schema.kind {
-        Kind::Avro | Kind::Json | Kind::Protobuf | Kind::ProtobufNative => json().map(avro::canonical),
+        Kind::Avro | Kind::Json | Kind::Protobuf | Kind::ProtobufNative => {
+            Json::parse(&schema.data).ok().map(Json::canonical)
+        }
         Kind::String if schema.data == "null" => Some(String::new()),
         Kind::KeyValue if depth < PAIRS_MAX => match key_value::parts(schema) {
             Ok(parts) => return parts.iter().for_each(|part| add_to_hash(hash, part, depth + 1)),
@@ -58,7 +61,8 @@ impl Definition {
     }
 
     fn parse_at(schema: &Schema, depth: usize) -> Result<Self, Error> {
-        let (kind, data) = (schema.kind, &schema.data[..]);
+        let kind = schema.kind;
+        let data = &schema.data[..];
         let invalid = |cause: String| Error::invalid(kind, cause);
         let shape = match kind {
             Kind::Avro | Kind::Json => Shape::Avro(Avro::parse(data).map_err(invalid)?),
@@ -115,42 +119,51 @@ impl Definition {
     }
 }
 
-/// The parts of Protobuf's `FileDescriptorSet` that name its messages.
-#[derive(prost::Message)]
+/// The parts of Protobuf's `FileDescriptorSet` that name its messages. Each level stays encoded until it is needed,
+/// since a decoded tree of empty messages would take a hundred times its size.
+#[derive(Message)]
 struct Files {
-    #[prost(message, repeated, tag = "1")]
-    files: Vec<File>,
+    #[prost(bytes = "bytes", repeated, tag = "1")]
+    files: Vec<Bytes>,
 }
 
-#[derive(prost::Message)]
+#[derive(Message)]
 struct File {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(string, tag = "2")]
     package: String,
-    #[prost(message, repeated, tag = "4")]
-    messages: Vec<MessageType>,
+    #[prost(bytes = "bytes", repeated, tag = "4")]
+    messages: Vec<Bytes>,
 }
 
-#[derive(prost::Message)]
+#[derive(Message)]
 struct MessageType {
     #[prost(string, tag = "1")]
     name: String,
-    #[prost(message, repeated, tag = "3")]
-    nested: Vec<MessageType>,
+    #[prost(bytes = "bytes", repeated, tag = "3")]
+    nested: Vec<Bytes>,
 }
 
 /// Checks that a Protobuf-native definition describes the root message that it names.
 fn root_message(data: &[u8]) -> Result<String, String> {
-    let json: Value = serde_json::from_slice(data).map_err(|error| error.to_string())?;
-    let member = |name: &str| json.get(name).and_then(Value::as_str).ok_or_else(|| format!("it has no {name}"));
-    let (root, file_name) = (member("rootMessageTypeName")?, member("rootFileDescriptorName")?);
-    let set = BASE64_STANDARD.decode(member("fileDescriptorSet")?).map_err(|error| error.to_string())?;
-    let Files { files } = prost::Message::decode(&set[..]).map_err(|error| error.to_string())?;
-    let file = files.iter().find(|file| file.name == file_name).ok_or_else(|| format!("it lacks {file_name:?}"))?;
-    let local = root.strip_prefix(&format!("{}.", file.package)).unwrap_or(root);
-    let found = local.split('.').try_fold(&file.messages, |messages, name| {
-        messages.iter().find(|message| message.name == name).map(|message| &message.nested)
-    });
-    found.map(|_| root.to_owned()).ok_or_else(|| format!("{file_name:?} has no message {root:?}"))
+    let json = Json::parse(data)?;
+    let object = json.as_object().ok_or("it must be a JSON object")?;
+    let root = object.text("rootMessageTypeName")?;
+    let file_name = object.text("rootFileDescriptorName")?;
+    let set = BASE64_STANDARD.decode(object.text("fileDescriptorSet")?).map_err(|error| error.to_string())?;
+    let Files { files } = Files::decode(Bytes::from(set)).map_err(|error| error.to_string())?;
+    let file = find(files, |file: &File| file.name == file_name)?.ok_or_else(|| format!("it lacks {file_name:?}"))?;
+    let mut messages = file.messages;
+    for name in root.strip_prefix(&format!("{}.", file.package)).unwrap_or(root).split('.') {
+        let message = find(messages, |message: &MessageType| message.name == name)?;
+        messages = message.ok_or_else(|| format!("{file_name:?} has no message {root:?}"))?.nested;
+    }
+    Ok(root.to_owned())
+}
+
+/// Decodes messages up to the first that is wanted.
+fn find<M: Message + Default>(encoded: Vec<Bytes>, is_wanted: impl Fn(&M) -> bool) -> Result<Option<M>, String> {
+    let found = encoded.into_iter().map(M::decode).find(|decoded| decoded.as_ref().map_or(true, &is_wanted));
+    found.transpose().map_err(|error| error.to_string())
 }

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 
 use bytes::{BufMut, Bytes};
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::{Error, Kind, Schema};
 
@@ -32,15 +33,23 @@ pub(crate) fn parts(schema: &Schema) -> Result<[Schema; 2], Error> {
     Ok([part(0)?, part(1)?])
 }
 
+/// The form in the admin API. The definitions stay text, so converting takes no more memory than they do.
+#[derive(Deserialize, Serialize)]
+struct Pair<'a> {
+    #[serde(borrow)]
+    key: &'a RawValue,
+    #[serde(borrow)]
+    value: &'a RawValue,
+}
+
 pub(crate) fn from_json(text: &str) -> Result<Bytes, Error> {
-    let pair: BTreeMap<String, Value> = serde_json::from_str(text).map_err(|e| Error::invalid(Kind::KeyValue, e))?;
+    let pair: Pair = serde_json::from_str(text).map_err(|error| Error::invalid(Kind::KeyValue, error))?;
     let mut data = Vec::new();
-    for side in SIDES {
-        let definition = match pair.get(side) {
-            None => return Err(Error::invalid(Kind::KeyValue, format!("it has no member {side:?}"))),
-            Some(Value::Null) => String::new(),
-            Some(Value::String(text)) if text.is_empty() || text.starts_with('{') => text.clone(),
-            Some(json) => json.to_string(),
+    for side in [pair.key.get(), pair.value.get()] {
+        let definition = match serde_json::from_str::<Option<String>>(side) {
+            Ok(None) => String::new(),
+            Ok(Some(text)) if text.is_empty() || text.starts_with('{') => text,
+            _ => side.to_owned(),
         };
         data.put_u32(definition.len() as u32);
         data.put_slice(definition.as_bytes());
@@ -49,6 +58,7 @@ pub(crate) fn from_json(text: &str) -> Result<Bytes, Error> {
 }
 
 pub(crate) fn to_json(data: &[u8]) -> Option<String> {
-    let [key, value] = split(data)?.map(|part| serde_json::from_slice(part).unwrap_or_else(|_| Value::from("")));
-    Some(json!({"key": key, "value": value}).to_string())
+    let none: &RawValue = serde_json::from_str(r#""""#).ok()?;
+    let [key, value] = split(data)?.map(|part| serde_json::from_slice(part).unwrap_or(none));
+    serde_json::to_string(&Pair { key, value }).ok()
 }

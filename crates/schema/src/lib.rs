@@ -2,10 +2,12 @@
 
 mod avro;
 mod definition;
+mod json;
 mod key_value;
 mod kind;
 mod registry;
 mod resolution;
+mod workers;
 
 use std::collections::BTreeMap;
 
@@ -30,7 +32,7 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// Checks nothing; the registry does.
+    /// This checks nothing. The registry does that.
     pub fn new(kind: Kind, data: Bytes, properties: BTreeMap<String, String>) -> Self {
         Self { kind, data, properties }
     }
@@ -97,7 +99,7 @@ pub struct Stored {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The schema is sound, but the topic cannot take it.
+    /// The schema is valid, but the topic cannot take it.
     #[error("{0}")]
     Incompatible(String),
     /// The schema is malformed or too large.
@@ -118,7 +120,7 @@ impl Error {
     }
 }
 
-/// A cause may quote any amount of the schema.
+/// Shortens a cause, which may quote any amount of the schema.
 fn brief(cause: impl std::fmt::Display) -> String {
     cause.to_string().chars().take(500).collect()
 }

@@ -5,16 +5,19 @@
 //! alike, and a schema that is already known costs one small read.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use budget::Budget;
 use bytes::Bytes;
 use metadata::{Metadata, Transaction};
 use names::{NamespaceName, TopicName, escape};
 use prost::Message;
 use settings::{Compatibility, Effective};
+use tokio::sync::Semaphore;
 
 use crate::definition::{Definition, fingerprint};
+use crate::workers::Workers;
 use crate::{Error, Kind, Schema, Stored, Version};
 
 /// The most versions that a topic's schema may have.
@@ -26,9 +29,20 @@ pub const HISTORY_BYTES_MAX: usize = 16 << 20;
 /// How often a write is tried while others keep changing the same history.
 const ATTEMPTS: usize = 100;
 
+/// How many records are read at a time. A small request can ask for a record of [`crate::SCHEMA_BYTES_MAX`].
+const READS_MAX: usize = 16;
+
+/// The fingerprint of the schema that stands for plain bytes.
+static PLAIN_BYTES: LazyLock<Vec<u8>> =
+    LazyLock::new(|| fingerprint(&Schema::new(Kind::None, Bytes::new(), Default::default())));
+
 /// The schemas of all topics.
 #[derive(Clone)]
-pub struct Registry(Arc<dyn Metadata>);
+pub struct Registry {
+    store: Arc<dyn Metadata>,
+    reads: Arc<Semaphore>,
+    workers: Workers,
+}
 
 #[derive(Message)]
 struct Head {
@@ -39,6 +53,9 @@ struct Head {
     fingerprints: Vec<Vec<u8>>,
     #[prost(uint64, tag = "3")]
     bytes: u64,
+    /// Whether an administrator uploaded one of the versions.
+    #[prost(bool, tag = "4")]
+    uploaded: bool,
 }
 
 #[derive(Message)]
@@ -65,6 +82,17 @@ impl History {
         self.head.first..self.head.first + self.head.fingerprints.len() as u64
     }
 
+    /// The versions other than that of plain bytes. A client that names plain bytes as its schema needs a version for
+    /// them, but it restricts other clients no more than one that names no schema.
+    fn typed_versions(&self) -> impl DoubleEndedIterator<Item = u64> {
+        let plain = self.find(&PLAIN_BYTES);
+        self.versions().filter(move |&number| Some(Version(number)) != plain)
+    }
+
+    fn has_type(&self) -> bool {
+        self.typed_versions().next().is_some()
+    }
+
     fn find(&self, fingerprint: &[u8]) -> Option<Version> {
         self.versions().zip(&self.head.fingerprints).find(|(_, known)| *known == fingerprint).map(|(n, _)| Version(n))
     }
@@ -77,7 +105,14 @@ impl History {
 impl Registry {
     /// Keeps its records under `schemas/` in the store.
     pub fn new(store: Arc<dyn Metadata>) -> Self {
-        Self(store)
+        Self { store, reads: Semaphore::new(READS_MAX).into(), workers: Workers::new() }
+    }
+
+    /// Charges the memory that parsing and comparing take to this budget.
+    #[must_use]
+    pub fn with_budget(mut self, budget: Budget) -> Self {
+        self.workers.budget = budget;
+        self
     }
 
     /// One version, or the latest.
@@ -92,7 +127,8 @@ impl Registry {
 
     /// Every version, oldest first.
     pub async fn all(&self, topic: &TopicName) -> Result<Vec<Stored>, Error> {
-        let (history, mut all) = (self.history(topic).await?, Vec::new());
+        let history = self.history(topic).await?;
+        let mut all = Vec::new();
         for number in history.versions() {
             all.extend(self.read(&history, number).await?);
         }
@@ -101,28 +137,47 @@ impl Registry {
 
     /// The version that is the same as `schema`.
     pub async fn find(&self, topic: &TopicName, schema: &Schema) -> Result<Option<Version>, Error> {
-        schema.check_size()?;
-        Ok(self.history(topic).await?.find(&fingerprint(schema)))
+        let fingerprint = self.fingerprint(schema).await?;
+        Ok(self.history(topic).await?.find(&fingerprint))
     }
 
     /// Whether [`Registry::upload`] would take `schema`.
     pub async fn check(&self, topic: &TopicName, schema: &Schema, strategy: Compatibility) -> Result<(), Error> {
-        schema.check_size()?;
+        let fingerprint = self.fingerprint(schema).await?;
         let history = self.history(topic).await?;
-        if history.find(&fingerprint(schema)).is_some() { Ok(()) } else { self.judge(&history, schema, strategy).await }
+        if history.find(&fingerprint).is_some() {
+            return Ok(());
+        }
+        self.check_against(&history, schema, None, strategy).await
     }
 
     /// The version that is the same as `schema`, which is added if it is new and the strategy allows it.
     pub async fn upload(&self, topic: &TopicName, schema: &Schema, strategy: Compatibility) -> Result<Version, Error> {
-        schema.check_size()?;
-        let fingerprint = fingerprint(schema);
+        self.add(topic, schema, strategy, true).await
+    }
+
+    async fn add(
+        &self,
+        topic: &TopicName,
+        schema: &Schema,
+        strategy: Compatibility,
+        is_uploaded: bool,
+    ) -> Result<Version, Error> {
+        let fingerprint = self.fingerprint(schema).await?;
         let mut attempts = 0;
         loop {
             let mut history = self.history(topic).await?;
+            let needs_mark = is_uploaded && !history.head.uploaded;
+            history.head.uploaded |= is_uploaded;
+            let mut transaction = Transaction::new();
             if let Some(version) = history.find(&fingerprint) {
-                return Ok(version);
+                transaction.put(history.key("head"), history.head.encode_to_vec(), history.read_at);
+                if !needs_mark || self.commit(transaction, &mut attempts).await? {
+                    return Ok(version);
+                }
+                continue;
             }
-            self.judge(&history, schema, strategy).await?;
+            self.check_against(&history, schema, None, strategy).await?;
             let number = history.versions().end;
             history.head.fingerprints.push(fingerprint.clone());
             history.head.bytes += schema.bytes() as u64;
@@ -134,8 +189,7 @@ impl Registry {
             let Schema { kind, data, properties } = schema.clone();
             let entry = Entry { kind: kind.wire(), data, properties, timestamp };
             // A purge that was cut short may have left a record under this number.
-            let leftover = self.0.get(&history.key(number)).await?.map(|record| record.version);
-            let mut transaction = Transaction::new();
+            let leftover = self.record(&history.key(number)).await?.map(|record| record.version);
             transaction.put(history.key("head"), history.head.encode_to_vec(), history.read_at);
             transaction.put(history.key(number), entry.encode_to_vec(), leftover);
             if self.commit(transaction, &mut attempts).await? {
@@ -151,15 +205,25 @@ impl Registry {
         schema: Option<&Schema>,
         policies: &Effective,
     ) -> Result<Option<Version>, Error> {
+        let mut schema = schema;
+        if let Some(plain) = schema.filter(|schema| schema.kind == Kind::None) {
+            if let Some(version) = self.find(topic, plain).await? {
+                return Ok(Some(version));
+            }
+            // Plain bytes can only be a topic's first version. Otherwise they count as no schema.
+            if !policies.schema_auto_update || self.history(topic).await?.has_type() {
+                schema = None;
+            }
+        }
         let refusal = match schema {
             Some(schema) if policies.schema_auto_update => {
-                return self.upload(topic, schema, policies.schema_compatibility).await.map(Some);
+                return self.add(topic, schema, policies.schema_compatibility, false).await.map(Some);
             }
             Some(schema) => match self.find(topic, schema).await? {
                 Some(version) => return Ok(Some(version)),
                 None => "Schema not found and schema auto updating is disabled; upload it with the admin API",
             },
-            None if policies.schema_validation_enforced && !self.history(topic).await?.versions().is_empty() => {
+            None if policies.schema_validation_enforced && self.history(topic).await?.has_type() => {
                 "Producers cannot connect without a schema: this topic has one, and SchemaValidationEnforced is on"
             }
             None => return Ok(None),
@@ -167,8 +231,8 @@ impl Registry {
         Err(Error::Incompatible(refusal.into()))
     }
 
-    /// Admits a consumer that has a schema. On a topic with no schema that `is_unused`, by producers, consumers and
-    /// messages alike, the consumer's becomes the first.
+    /// Admits a consumer that has a schema. If the topic has no schema and `is_unused`, the consumer's schema becomes
+    /// its first.
     pub async fn for_consumer(
         &self,
         topic: &TopicName,
@@ -177,17 +241,20 @@ impl Registry {
         is_unused: bool,
     ) -> Result<(), Error> {
         use Compatibility::*;
-        schema.check_size()?;
+        let fingerprint = self.fingerprint(schema).await?;
         let history = self.history(topic).await?;
-        match (history.versions().is_empty(), policies.schema_compatibility) {
+        let same = history.find(&fingerprint);
+        match (!history.has_type(), policies.schema_compatibility) {
             (true, _) if is_unused => self.for_producer(topic, Some(schema), policies).await.map(drop),
             (true, strategy) if strategy != AlwaysCompatible => Err(Error::Incompatible(format!(
                 "Failed to add schema to an active topic with empty(BYTES) schema: new schema type {}",
                 schema.kind
             ))),
             // A consumer only reads.
-            (_, Backward | Forward | ForwardTransitive | Full) => self.judge(&history, schema, Backward).await,
-            (_, strategy) => self.judge(&history, schema, strategy).await,
+            (_, Backward | Forward | ForwardTransitive | Full) => {
+                self.check_against(&history, schema, same, Backward).await
+            }
+            (_, strategy) => self.check_against(&history, schema, same, strategy).await,
         }
     }
 
@@ -199,8 +266,9 @@ impl Registry {
             if history.versions().is_empty() {
                 return Ok(None);
             }
-            let (head_key, mark) = (history.key("head"), history.versions().end);
-            let mut records = self.0.scan(&history.folder).await?;
+            let head_key = history.key("head");
+            let mark = history.versions().end;
+            let mut records = self.store.scan(&history.folder).await?;
             records.retain(|(key, _)| *key != head_key);
             let mut transaction = Transaction::new();
             transaction.put(head_key, Head { first: mark + 1, ..Head::default() }.encode_to_vec(), history.read_at);
@@ -212,12 +280,20 @@ impl Registry {
 
     /// Forgets a topic that has been deleted. Its numbering starts again.
     pub async fn purge(&self, topic: &TopicName) -> Result<(), Error> {
-        self.remove(self.0.scan(&folder(topic)).await?).await
+        self.remove(self.store.scan(&folder(topic)).await?).await
+    }
+
+    /// Like [`Registry::purge`], but leaves a history that [`Registry::upload`] has added to or confirmed.
+    pub async fn purge_unless_uploaded(&self, topic: &TopicName) -> Result<(), Error> {
+        let records = self.store.scan(&folder(topic)).await?;
+        let head = records.iter().find(|(key, _)| key.ends_with("/head"));
+        let head = head.and_then(|(_, record)| Head::decode(record.value.clone()).ok());
+        if head.is_some_and(|head| head.uploaded) { Ok(()) } else { self.remove(records).await }
     }
 
     /// Forgets every topic of a namespace.
     pub async fn purge_namespace(&self, namespace: &NamespaceName) -> Result<(), Error> {
-        self.remove(self.0.scan(&namespace_folder(namespace)).await?).await
+        self.remove(self.store.scan(&namespace_folder(namespace)).await?).await
     }
 
     /// Heads go first, so that none ever lists a version that is gone. A record that has changed is someone else's.
@@ -228,7 +304,7 @@ impl Registry {
             if in_use.iter().any(|folder| key.starts_with(folder)) {
                 continue;
             }
-            match self.0.delete(&key, record.version).await {
+            match self.store.delete(&key, record.version).await {
                 Err(metadata::Error::Conflict { .. }) => in_use.extend(key.strip_suffix("head").map(String::from)),
                 outcome => outcome?,
             }
@@ -236,67 +312,88 @@ impl Registry {
         Ok(())
     }
 
-    /// False if the caller should read again and decide anew.
+    /// Gives false if the caller should read the history again and repeat its decision.
     async fn commit(&self, transaction: Transaction, attempts: &mut usize) -> Result<bool, Error> {
         *attempts += 1;
-        match self.0.commit(transaction).await {
+        match self.store.commit(transaction).await {
             Err(metadata::Error::Conflict { .. } | metadata::Error::Unknown(_)) if *attempts < ATTEMPTS => Ok(false),
             outcome => Ok(outcome.map(|_| true)?),
         }
     }
 
-    /// Checks that `schema` is sound, and that the strategy lets it follow the versions that differ from it.
-    async fn judge(&self, history: &History, schema: &Schema, strategy: Compatibility) -> Result<(), Error> {
+    /// Refuses a schema that is too large, and gives the fingerprint of any other.
+    async fn fingerprint(&self, schema: &Schema) -> Result<Vec<u8>, Error> {
+        /// This much takes some tens of microseconds. So a client whose usual schema is known never waits for a worker.
+        const INLINE_BYTES_MAX: usize = 16 << 10;
+        schema.check_size()?;
+        if schema.bytes() <= INLINE_BYTES_MAX {
+            return Ok(fingerprint(schema));
+        }
+        let worker = self.workers.wait(schema.bytes()).await;
+        let schema = schema.clone();
+        worker.run(schema.bytes(), move || Ok(fingerprint(&schema))).await
+    }
+
+    /// Checks that `schema` is valid, and that the strategy lets it follow the versions other than the `same` one.
+    async fn check_against(
+        &self,
+        history: &History,
+        schema: &Schema,
+        same: Option<Version>,
+        strategy: Compatibility,
+    ) -> Result<(), Error> {
         use Compatibility::*;
-        let versions = history.versions();
         let count = match strategy {
             AlwaysCompatible => 0,
             BackwardTransitive | ForwardTransitive | FullTransitive => usize::MAX,
             AlwaysIncompatible | Backward | Forward | Full => 1,
         };
-        let same = history.find(&fingerprint(schema));
-        let others: Vec<_> = versions.rev().take(count).filter(|&number| Some(Version(number)) != same).collect();
-        if others.is_empty() && same.is_some() {
-            return Ok(());
+        let others = history.typed_versions().rev().take(count).filter(|&number| Some(Version(number)) != same);
+        let others: Vec<_> = others.collect();
+        if same.is_none() {
+            let worker = self.workers.wait(schema.bytes()).await;
+            let new = schema.clone();
+            worker.run(new.bytes(), move || Definition::parse(&new).map(drop)).await?;
         }
-        let schema = schema.clone();
-        let new = Arc::new(off_thread(move || Definition::parse(&schema)).await?);
+        // Nothing that is read or parsed is kept while waiting for a worker, since any number of checks may be waiting.
         for number in others {
-            let (Some(old), new) = (self.read(history, number).await?, new.clone()) else { continue };
-            off_thread(move || {
-                let outcome = new.check_after(&Definition::parse(&old.schema)?, strategy);
+            let worker = self.workers.wait(schema.bytes() + history.head.bytes as usize).await;
+            let Some(Stored { schema: old, .. }) = self.read(history, number).await? else { continue };
+            let new = schema.clone();
+            let bytes = new.bytes() + old.bytes();
+            let compare = move || {
+                let outcome = Definition::parse(&new)?.check_after(&Definition::parse(&old)?, strategy);
                 outcome.map_err(|why| Error::incompatible(format!("{why} (version {number}, strategy {strategy})")))
-            })
-            .await?;
+            };
+            worker.run(bytes, compare).await?;
         }
         Ok(())
+    }
+
+    async fn record(&self, key: &str) -> Result<Option<metadata::Record>, Error> {
+        let _permit = self.reads.acquire().await;
+        Ok(self.store.get(key).await?)
     }
 
     async fn history(&self, topic: &TopicName) -> Result<History, Error> {
         let mut history = History { folder: folder(topic), head: Head::default(), read_at: None };
         let key = history.key("head");
-        if let Some(record) = self.0.get(&key).await? {
+        if let Some(record) = self.record(&key).await? {
             history.head = Head::decode(record.value).map_err(|_| damaged(&key))?;
             history.read_at = Some(record.version);
         }
         Ok(history)
     }
 
-    /// None if the schema has been deleted since its head was read.
+    /// Gives `None` if the schema has been deleted since its head was read.
     async fn read(&self, history: &History, number: u64) -> Result<Option<Stored>, Error> {
         let key = history.key(number);
-        let Some(record) = self.0.get(&key).await? else { return Ok(None) };
+        let Some(record) = self.record(&key).await? else { return Ok(None) };
         let entry = Entry::decode(record.value).map_err(|_| damaged(&key))?;
         let schema =
             Schema::new(Kind::from_wire(entry.kind).ok_or_else(|| damaged(&key))?, entry.data, entry.properties);
         Ok(Some(Stored { version: Version(number), timestamp: entry.timestamp, schema }))
     }
-}
-
-/// A large schema takes milliseconds, which would hold up the messages that share a thread with it.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
-    let outcome = tokio::task::spawn_blocking(work).await;
-    outcome.map_err(|error| metadata::Error::Unavailable(format!("the schema check did not finish: {error}")))?
 }
 
 fn damaged(key: &str) -> Error {

@@ -35,7 +35,8 @@ async fn racing_uploads_give_each_schema_one_number() {
 
 #[tokio::test]
 async fn a_deletion_never_reuses_a_number_but_a_purge_starts_again() {
-    let ((registry, topic), neighbour) = (start(), TopicName::parse("orders2").unwrap());
+    let (registry, topic) = start();
+    let neighbour = TopicName::parse("orders2").unwrap();
     for topic in [&topic, &neighbour] {
         registry.upload(topic, &numbered(0), Full).await.unwrap();
     }
@@ -51,7 +52,8 @@ async fn a_deletion_never_reuses_a_number_but_a_purge_starts_again() {
 
 #[tokio::test]
 async fn a_consumer_sets_the_schema_only_of_an_unused_topic_and_need_only_read() {
-    let ((registry, topic), mut policies) = (start(), Effective::default());
+    let (registry, topic) = start();
+    let mut policies = Effective::default();
     let [int, long, text] = ["int", "long", "string"].map(|kind| of(Kind::Avro, holding(json!(kind))));
     assert!(matches!(registry.for_consumer(&topic, &int, &policies, false).await, Err(Error::Incompatible(_))));
     registry.for_consumer(&topic, &int, &policies, true).await.unwrap();
@@ -82,4 +84,35 @@ async fn a_full_history_refuses_new_versions_and_still_knows_the_old() {
             .contains("a topic may have")
     );
     assert_eq!(registry.upload(&topic, &large(3), AlwaysCompatible).await, Ok(Version(3)));
+}
+
+#[tokio::test]
+async fn plain_bytes_get_the_first_version_and_restrict_nobody() {
+    let (registry, topic) = start();
+    let plain = of(Kind::None, "");
+    let mut policies = Effective::default();
+    policies.schema_validation_enforced = true;
+    assert_eq!(registry.for_producer(&topic, Some(&plain), &policies).await, Ok(Some(Version(0))));
+    assert_eq!(registry.for_producer(&topic, None, &policies).await, Ok(None));
+    assert_eq!(registry.for_producer(&topic, Some(&numbered(0)), &policies).await, Ok(Some(Version(1))));
+    assert_eq!(registry.for_producer(&topic, Some(&plain), &policies).await, Ok(Some(Version(0))));
+
+    let typed = TopicName::parse("typed").unwrap();
+    registry.upload(&typed, &numbered(0), Full).await.unwrap();
+    assert!(registry.for_producer(&typed, Some(&plain), &policies).await.is_err());
+    policies.schema_validation_enforced = false;
+    assert_eq!(registry.for_producer(&typed, Some(&plain), &policies).await, Ok(None));
+}
+
+#[tokio::test]
+async fn only_an_uploaded_history_outlives_a_purge_that_spares_uploads() {
+    let (registry, topic) = start();
+    for is_uploaded in [false, true] {
+        registry.for_producer(&topic, Some(&numbered(0)), &Effective::default()).await.unwrap();
+        if is_uploaded {
+            assert_eq!(registry.upload(&topic, &numbered(0), Full).await, Ok(Version(0)));
+        }
+        registry.purge_unless_uploaded(&topic).await.unwrap();
+        assert_eq!(registry.get(&topic, None).await.unwrap().is_some(), is_uploaded);
+    }
 }

@@ -2,6 +2,7 @@
 
 mod changes;
 mod history;
+mod sizes;
 
 use std::sync::Arc;
 
