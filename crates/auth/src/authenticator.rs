@@ -1,6 +1,6 @@
 //! Turns what a caller brings into a role.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -46,7 +46,7 @@ pub enum Refusal {
 
 /// Checks credentials against the settings that it was made from. The default lets everybody in.
 #[derive(Clone, Default)]
-pub struct Authenticator(Option<Arc<Providers>>);
+pub struct Authenticator(Option<Arc<RwLock<Arc<Providers>>>>);
 
 struct Providers {
     tokens: Option<Verifier>,
@@ -58,16 +58,28 @@ struct Providers {
 impl Authenticator {
     /// Reads the keys and the password file that the settings name.
     pub fn new(settings: &Settings) -> Result<Self, settings::Error> {
-        if !settings.authentication_enabled {
-            return Ok(Self(None));
+        let providers = settings.authentication_enabled.then(|| Providers::read(settings)).transpose()?;
+        Ok(Self(providers.map(|providers| Arc::new(RwLock::new(Arc::new(providers))))))
+    }
+
+    /// Reads the keys and the password file again, for this authenticator and all its clones. After an error, the
+    /// earlier ones stay in use. It blocks while it reads.
+    pub fn reload(&self, settings: &Settings) -> Result<(), settings::Error> {
+        if let Some(current) = &self.0 {
+            let fresh = Arc::new(Providers::read(settings)?);
+            *current.write().unwrap_or_else(PoisonError::into_inner) = fresh;
         }
-        let has = |provider| settings.authentication_providers.contains(&provider);
-        Ok(Self(Some(Arc::new(Providers {
-            tokens: has(Provider::Token).then(|| Verifier::new(settings)).transpose()?,
-            passwords: has(Provider::Basic).then(|| Passwords::new(settings)).transpose()?,
-            certificates: has(Provider::Tls),
-            anonymous: settings.anonymous_user_role.as_deref().map(Arc::from),
-        }))))
+        Ok(())
+    }
+
+    /// What looks like a mistake in the keys, though they can be used.
+    pub fn warning(&self) -> Option<&'static str> {
+        let has_line_break = self.providers()?.tokens.as_ref()?.ends_with_line_break;
+        has_line_break.then_some("tokenSecretKey ends with a line break, which is part of the key, as in Pulsar")
+    }
+
+    fn providers(&self) -> Option<Arc<Providers>> {
+        Some(self.0.as_ref()?.read().unwrap_or_else(PoisonError::into_inner).clone())
     }
 
     /// Whether callers must prove who they are.
@@ -77,7 +89,7 @@ impl Authenticator {
 
     /// Checks the method name and data of a `CONNECT` command.
     pub async fn connect(&self, method: Option<&str>, data: &[u8], peer: &Peer) -> Result<Identity, Refusal> {
-        let Some(providers) = &self.0 else { return Ok(Identity::default()) };
+        let Some(providers) = self.providers() else { return Ok(Identity::default()) };
         match method {
             None | Some("" | "none") => providers.anonymous(),
             Some("token") => providers.token(data),
@@ -101,7 +113,7 @@ impl Authenticator {
 
     /// Checks an HTTP request by its `Authorization` header or, if it has none, by its client certificate.
     pub async fn http(&self, authorization: Option<&[u8]>, peer: &Peer) -> Result<Identity, Refusal> {
-        let Some(providers) = &self.0 else { return Ok(Identity::default()) };
+        let Some(providers) = self.providers() else { return Ok(Identity::default()) };
         let Some(header) = authorization else {
             let has_certificate = providers.certificates && peer.is_certified();
             return if has_certificate { providers.certificate(peer) } else { providers.anonymous() };
@@ -119,7 +131,7 @@ impl Authenticator {
 
     /// The `WWW-Authenticate` value that belongs on a 401 reply.
     pub fn http_challenge(&self) -> &'static str {
-        match &self.0 {
+        match self.providers() {
             Some(providers) if providers.passwords.is_some() => "Basic realm=\"geminga\"",
             _ => "Bearer",
         }
@@ -127,6 +139,16 @@ impl Authenticator {
 }
 
 impl Providers {
+    fn read(settings: &Settings) -> Result<Self, settings::Error> {
+        let has = |provider| settings.authentication_providers.contains(&provider);
+        Ok(Self {
+            tokens: has(Provider::Token).then(|| Verifier::new(settings)).transpose()?,
+            passwords: has(Provider::Basic).then(|| Passwords::new(settings)).transpose()?,
+            certificates: has(Provider::Tls),
+            anonymous: settings.anonymous_user_role.as_deref().map(Arc::from),
+        })
+    }
+
     fn anonymous(&self) -> Result<Identity, Refusal> {
         Ok(Identity { role: self.anonymous.clone().ok_or(Refusal::Missing)?, expires: None })
     }

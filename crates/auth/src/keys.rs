@@ -9,22 +9,24 @@ use base64::prelude::BASE64_STANDARD;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header};
 use percent_encoding::percent_decode_str;
+use pkcs1::{RsaPrivateKeyRef, RsaPublicKeyRef};
+use pkcs8::PrivateKeyInfoRef;
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::{self, EcdsaKeyPair, KeyPair};
+use rustls::pki_types::PrivateKeyDer;
+use x509_cert::der::asn1::BitStringRef;
+use x509_cert::der::oid::db::rfc5912::{ID_EC_PUBLIC_KEY, RSA_ENCRYPTION, SECP_256_R_1, SECP_384_R_1};
+use x509_cert::der::oid::db::rfc8410::ID_ED_25519;
+use x509_cert::der::{Decode, Encode};
+use x509_cert::spki::{AlgorithmIdentifierRef, SubjectPublicKeyInfoRef};
 
-use crate::der::{self, BIT_STRING, INTEGER, OBJECT_ID, OCTET_STRING, SEQUENCE};
+use crate::certificate;
 
 /// The largest file of keys, certificates or passwords that is read.
 pub const FILE_BYTES_MAX: u64 = 4 << 20;
 
 const SECRET_BYTES_MIN: usize = 32;
 const RSA_BITS: std::ops::RangeInclusive<usize> = 2048..=8192;
-
-const RSA: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 0x01, 0x01, 0x01];
-const ELLIPTIC: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 0x02, 0x01];
-const P256: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 0x03, 0x01, 0x07];
-const P384: &[u8] = &[0x2b, 0x81, 0x04, 0x00, 0x22];
-const ED25519: &[u8] = &[0x2b, 0x65, 0x70];
 
 /// A key that cannot be read, made or used. The text never holds the key.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,14 +52,14 @@ pub fn read(source: &str) -> Result<Vec<u8>, KeyError> {
     }
     // A path can be valid base64 too, and the path of a missing file must not become a key that anyone can guess.
     let path = Path::new(source);
-    let is_too_plain = source.contains('/') && !source.contains(|c: char| c.is_ascii_uppercase());
-    if is_too_plain || path.ancestors().any(|part| part.file_name().is_some() && part.exists()) {
+    let looks_like_a_path = source.contains('/') && !source.contains(|c: char| c.is_ascii_uppercase());
+    if looks_like_a_path || path.ancestors().any(|part| part.file_name().is_some() && part.exists()) {
         return read_file(path);
     }
     base64(source).ok_or_else(|| problem("there is no such file, and it is not a file: URL, a data: URL or base64"))
 }
 
-/// A file of up to [`FILE_BYTES_MAX`].
+/// Reads a file of up to [`FILE_BYTES_MAX`].
 pub fn read_file(path: &Path) -> Result<Vec<u8>, KeyError> {
     let mut bytes = Vec::new();
     let outcome = std::fs::File::open(path).and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
@@ -67,7 +69,7 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>, KeyError> {
     }
 }
 
-/// Either alphabet, with or without padding and line breaks.
+/// Decodes either alphabet, with or without padding and line breaks.
 fn base64(text: &str) -> Option<Vec<u8>> {
     const CONFIG: GeneralPurposeConfig =
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
@@ -99,13 +101,16 @@ pub struct Pair {
 
 /// A new key pair for ES256.
 pub fn new_pair() -> Result<Pair, KeyError> {
-    let (algorithm, random) = (&signature::ECDSA_P256_SHA256_FIXED_SIGNING, SystemRandom::new());
+    let algorithm = &signature::ECDSA_P256_SHA256_FIXED_SIGNING;
+    let random = SystemRandom::new();
     let failed = || problem("the system gave no random bytes");
     let private = EcdsaKeyPair::generate_pkcs8(algorithm, &random).map_err(|_| failed())?;
     let pair = EcdsaKeyPair::from_pkcs8(algorithm, private.as_ref(), &random).map_err(|_| failed())?;
-    let kind = der::short(SEQUENCE, &[&der::short(OBJECT_ID, &[ELLIPTIC]), &der::short(OBJECT_ID, &[P256])]);
-    let point = der::short(BIT_STRING, &[&[0], pair.public_key().as_ref()]);
-    Ok(Pair { private: private.as_ref().to_vec(), public: der::short(SEQUENCE, &[&kind, &point]) })
+    let algorithm = AlgorithmIdentifierRef { oid: ID_EC_PUBLIC_KEY, parameters: Some((&SECP_256_R_1).into()) };
+    let public = BitStringRef::from_bytes(pair.public_key().as_ref())
+        .and_then(|subject_public_key| SubjectPublicKeyInfoRef { algorithm, subject_public_key }.to_der())
+        .map_err(|error| problem(format!("cannot encode the public key: {error}")))?;
+    Ok(Pair { private: private.as_ref().to_vec(), public })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,19 +123,17 @@ pub(crate) enum Family {
 }
 
 impl Family {
-    /// From the content of an `AlgorithmIdentifier`.
-    fn of(identifier: &[u8]) -> Result<Self, KeyError> {
-        let mut ids = der::elements(identifier).map(|(_, id)| id);
-        match (ids.next(), ids.next()) {
-            (Some(RSA), _) => Ok(Self::Rsa),
-            (Some(ELLIPTIC), Some(P256)) => Ok(Self::P256),
-            (Some(ELLIPTIC), Some(P384)) => Ok(Self::P384),
-            (Some(ED25519), _) => Ok(Self::Ed25519),
+    fn of(algorithm: &AlgorithmIdentifierRef<'_>) -> Result<Self, KeyError> {
+        match (algorithm.oid, algorithm.parameters_oid()) {
+            (RSA_ENCRYPTION, _) => Ok(Self::Rsa),
+            (ID_EC_PUBLIC_KEY, Ok(SECP_256_R_1)) => Ok(Self::P256),
+            (ID_EC_PUBLIC_KEY, Ok(SECP_384_R_1)) => Ok(Self::P384),
+            (ID_ED_25519, _) => Ok(Self::Ed25519),
             _ => Err(problem("this kind of key is not supported; use RSA, P-256, P-384 or Ed25519")),
         }
     }
 
-    /// The first is the usual one.
+    /// The algorithms that suit such a key. The first is the usual one.
     pub(crate) fn algorithms(self) -> &'static [Algorithm] {
         use Algorithm::*;
         match self {
@@ -161,7 +164,7 @@ pub(crate) fn check_secret(secret: &[u8]) -> Result<(), KeyError> {
 }
 
 /// The DER in a key file, which may also be PEM or bare base64.
-fn unarmoured(bytes: &[u8]) -> Vec<u8> {
+fn to_der(bytes: &[u8]) -> Vec<u8> {
     let decoded = str::from_utf8(bytes).ok().and_then(|text| {
         let body = text.split_once("-----BEGIN").and_then(|(_, rest)| rest.split("-----").nth(1));
         base64(body.unwrap_or(text.trim_start_matches('\u{feff}')))
@@ -171,21 +174,22 @@ fn unarmoured(bytes: &[u8]) -> Vec<u8> {
 
 /// Reads a `SubjectPublicKeyInfo`, a PKCS #1 public key, or the key of a certificate.
 pub(crate) fn public(bytes: &[u8]) -> Result<(DecodingKey, Family), KeyError> {
-    let bytes = unarmoured(bytes);
-    let mut parts: Vec<_> = der::sequence(&bytes).collect();
-    if let ([(SEQUENCE, _), (SEQUENCE, _), (BIT_STRING, _)], Some(key)) = (&parts[..], der::public_key(&bytes)) {
-        parts = der::elements(key).collect();
-    }
-    let (family, key) = match parts[..] {
-        [(SEQUENCE, identifier), (BIT_STRING, [0, key @ ..])] => (Family::of(identifier)?, key),
-        [(INTEGER, _), (INTEGER, _)] => (Family::Rsa, &bytes[..]),
-        [(INTEGER, _), _, ..] => return Err(problem("this is a private key; give the broker its public key")),
-        _ => return Err(problem("expected a public key in DER or PEM")),
+    let bytes = to_der(bytes);
+    let certified = certificate::parse(&bytes).map(|found| found.tbs_certificate().subject_public_key_info().to_der());
+    let bytes = certified.and_then(Result::ok).unwrap_or(bytes);
+    // Some editors add a line break to a binary file too, so whatever follows the key is passed over.
+    let (family, key) = if let Ok((info, _)) = SubjectPublicKeyInfoRef::from_der_partial(&bytes) {
+        (Family::of(&info.algorithm)?, info.subject_public_key.raw_bytes())
+    } else if RsaPublicKeyRef::from_der(&bytes).is_ok() {
+        (Family::Rsa, &bytes[..])
+    } else if PrivateKeyDer::try_from(&bytes[..]).is_ok() {
+        return Err(problem("this is a private key; give the broker its public key"));
+    } else {
+        return Err(problem("expected a public key in DER or PEM"));
     };
     let key = match family {
         Family::Rsa => {
-            let modulus = der::sequence(key).next().map_or(&[][..], |(_, modulus)| modulus);
-            let bits = 8 * modulus.strip_prefix(&[0]).unwrap_or(modulus).len();
+            let bits = RsaPublicKeyRef::from_der(key).map_or(0, |key| 8 * key.modulus.as_bytes().len());
             if !RSA_BITS.contains(&bits) {
                 return Err(problem(format!("an RSA key needs 2048 to 8192 bits, and this has {bits}")));
             }
@@ -205,26 +209,26 @@ pub struct Signer {
 }
 
 impl Signer {
-    /// With the key that the broker has as `tokenSecretKey`.
+    /// Signs with the key that the broker has as `tokenSecretKey`.
     pub fn secret(secret: &[u8]) -> Result<Self, KeyError> {
         check_secret(secret)?;
         Ok(Self::new(EncodingKey::from_secret(secret), Family::Secret))
     }
 
-    /// With a private key in PKCS #8, or PKCS #1 for RSA, as DER or PEM.
+    /// Signs with a private key in PKCS #8, or PKCS #1 for RSA, as DER or PEM.
     pub fn private(bytes: &[u8]) -> Result<Self, KeyError> {
-        let bytes = unarmoured(bytes);
-        match der::sequence(&bytes).collect::<Vec<_>>()[..] {
-            [(INTEGER, _), (SEQUENCE, identifier), (OCTET_STRING, key), ..] => Ok(match Family::of(identifier)? {
-                Family::Rsa => Self::new(EncodingKey::from_rsa_der(key), Family::Rsa),
-                Family::Ed25519 => Self::new(EncodingKey::from_ed_der(&bytes), Family::Ed25519),
-                curve => Self::new(EncodingKey::from_ec_der(&bytes), curve),
-            }),
-            [(INTEGER, _), (INTEGER, _), _, ..] => Ok(Self::new(EncodingKey::from_rsa_der(&bytes), Family::Rsa)),
-            _ => Err(problem(
-                "expected a private key in PKCS #8, not encrypted; `openssl pkcs8 -topk8 -nocrypt` converts one",
-            )),
+        let bytes = to_der(bytes);
+        if RsaPrivateKeyRef::from_der(&bytes).is_ok() {
+            return Ok(Self::new(EncodingKey::from_rsa_der(&bytes), Family::Rsa));
         }
+        let (info, _) = PrivateKeyInfoRef::from_der_partial(&bytes).map_err(|_| {
+            problem("expected a private key in PKCS #8, not encrypted; `openssl pkcs8 -topk8 -nocrypt` converts one")
+        })?;
+        Ok(match Family::of(&info.algorithm)? {
+            Family::Rsa => Self::new(EncodingKey::from_rsa_der(info.private_key.as_bytes()), Family::Rsa),
+            Family::Ed25519 => Self::new(EncodingKey::from_ed_der(&bytes), Family::Ed25519),
+            curve => Self::new(EncodingKey::from_ec_der(&bytes), curve),
+        })
     }
 
     fn new(key: EncodingKey, family: Family) -> Self {

@@ -1,7 +1,8 @@
 #![doc = include_str!("../README.md")]
 
 mod authenticator;
-mod der;
+mod certificate;
+mod client_verifier;
 pub mod keys;
 mod password;
 mod rules;
@@ -9,5 +10,6 @@ mod tls;
 mod token;
 
 pub use authenticator::{Authenticator, Identity, ROLE_BYTES_MAX, Refusal};
+pub use certificate::Validity;
 pub use rules::{Action, Facts, Grants, Operation, allows};
 pub use tls::{Peer, Port, Tls, crypto_provider};

@@ -19,7 +19,7 @@ const APR1: &str = "$apr1$";
 
 pub(crate) struct Passwords {
     hashes: BTreeMap<String, String>,
-    turns: Arc<Semaphore>,
+    hash_permits: Arc<Semaphore>,
 }
 
 impl Passwords {
@@ -47,7 +47,7 @@ impl Passwords {
         if hashes.is_empty() {
             return Err(fail("it lists no users".into()));
         }
-        Ok(Self { hashes, turns: Arc::new(Semaphore::new(HASHES_AT_ONCE)) })
+        Ok(Self { hashes, hash_permits: Arc::new(Semaphore::new(HASHES_AT_ONCE)) })
     }
 
     pub(crate) async fn verify(&self, user: &str, password: &str) -> bool {
@@ -57,13 +57,13 @@ impl Passwords {
         // An unknown user costs a hash too, so that the time does not tell who exists.
         let known = self.hashes.get(user);
         let Some(hash) = known.or(self.hashes.values().next()).cloned() else { return false };
-        let Ok(turn) = self.turns.clone().acquire_owned().await else { return false };
+        let Ok(permit) = self.hash_permits.clone().acquire_owned().await else { return false };
         let password = password.to_owned();
-        let fits = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            fits(&password, &hash)
+        let is_right = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            matches_hash(&password, &hash)
         });
-        fits.await.unwrap_or(false) && known.is_some()
+        is_right.await.unwrap_or(false) && known.is_some()
     }
 }
 
@@ -79,7 +79,7 @@ fn is_hash(hash: &str) -> bool {
         }
 }
 
-fn fits(password: &str, hash: &str) -> bool {
+fn matches_hash(password: &str, hash: &str) -> bool {
     let Some((salt, digest)) = hash.strip_prefix(APR1).and_then(|rest| rest.split_once('$')) else {
         return bcrypt::verify(password, hash).unwrap_or(false);
     };

@@ -3,20 +3,24 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use rustls::{RootCertStore, ServerConfig, SupportedProtocolVersion, version};
 use settings::{Error, Settings};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use x509_cert::Version;
+use x509_cert::der::Encode;
 
-use crate::{der, keys};
+use crate::certificate::{self, Certificate, Validity};
+use crate::client_verifier::ClientVerifier;
+use crate::keys;
 
 const CERTIFICATE: &str = "tlsCertificateFilePath";
 const KEY: &str = "tlsKeyFilePath";
@@ -58,52 +62,79 @@ impl Peer {
     }
 }
 
-/// The TLS side of one port. It looks at its files when a connection comes, so nothing runs while none does.
+/// The TLS side of one port. It looks for changes to its files when a connection comes.
 #[derive(Clone)]
 pub struct Tls(Arc<Shared>);
 
 struct Shared {
-    recipe: Recipe,
+    options: Options,
     refresh: Duration,
     current: Mutex<Current>,
 }
 
 struct Current {
+    loaded: Loaded,
+    /// What the files last held, whether or not it could be used, so that each change is reported once.
+    last_read: Result<Files, Error>,
+    read_at: Instant,
+}
+
+/// What was made from one set of files.
+struct Loaded {
     config: Arc<ServerConfig>,
-    /// What the last look found, whether or not it could be used, so that each change is reported once.
-    seen: Result<Files, Error>,
-    looked: Instant,
+    validities: Vec<Validity>,
+    is_version_3: bool,
 }
 
 impl Tls {
     /// Reads the files that the settings name.
     pub fn new(settings: &Settings, port: Port) -> Result<Self, Error> {
-        let recipe = Recipe::new(settings, port)?;
-        let files = recipe.read()?;
-        let current = Current { config: recipe.build(&files)?, seen: Ok(files), looked: Instant::now() };
+        let options = Options::new(settings, port)?;
+        let files = options.read()?;
+        let current = Current { loaded: options.build(&files)?, last_read: Ok(files), read_at: Instant::now() };
         let refresh = Duration::from_secs(settings.tls_cert_refresh_check_duration_sec);
-        Ok(Self(Arc::new(Shared { recipe, refresh, current: Mutex::new(current) })))
+        Ok(Self(Arc::new(Shared { options, refresh, current: Mutex::new(current) })))
+    }
+
+    /// Reads the files again, and uses them if they have changed. After an error, the earlier ones stay in use. It
+    /// blocks while it reads.
+    pub fn reload(&self) -> Result<(), Error> {
+        self.0.load(&self.0.options.read()?)
+    }
+
+    /// When the certificates in use are valid: the broker's own chain, and the trusted authorities if there are any.
+    pub fn validities(&self) -> Vec<Validity> {
+        self.0.lock().loaded.validities.clone()
+    }
+
+    /// Whether the broker's certificate is of X.509 version 3. Clients that are built on rustls take no other.
+    pub fn is_version_3(&self) -> bool {
+        self.0.lock().loaded.is_version_3
+    }
+
+    /// Looks for changed files, as a new connection would.
+    pub async fn refresh(&self) -> io::Result<()> {
+        {
+            let mut current = self.0.lock();
+            if current.read_at.elapsed() < self.0.refresh {
+                return Ok(());
+            }
+            current.read_at = Instant::now();
+        }
+        let shared = self.0.clone();
+        Ok(tokio::task::spawn_blocking(move || shared.load_if_changed()).await?)
     }
 
     /// Does the server's part of the handshake. The caller sets the deadline.
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> io::Result<(TlsStream<S>, Peer)> {
-        let stream = TlsAcceptor::from(self.config().await?).accept(stream).await?;
+        self.refresh().await?;
+        let config = self.0.lock().loaded.config.clone();
+        let stream = TlsAcceptor::from(config).accept(stream).await?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let common_name = certificate.and_then(|certificate| der::common_name(certificate)).map(Arc::from);
+        let common_name =
+            certificate.and_then(|der| certificate::common_name(&certificate::parse(der)?)).map(Arc::from);
         let peer = Peer { is_certified: certificate.is_some(), common_name };
         Ok((stream, peer))
-    }
-
-    async fn config(&self) -> io::Result<Arc<ServerConfig>> {
-        {
-            let mut current = self.0.lock();
-            if current.looked.elapsed() < self.0.refresh {
-                return Ok(current.config.clone());
-            }
-            current.looked = Instant::now();
-        }
-        let shared = self.0.clone();
-        Ok(tokio::task::spawn_blocking(move || shared.reload()).await?)
     }
 }
 
@@ -113,24 +144,31 @@ impl Shared {
     }
 
     /// A renewal is rarely atomic, so files that do not fit together leave the last good ones in use.
-    fn reload(&self) -> Arc<ServerConfig> {
-        let found = self.recipe.read();
-        let mut current = self.lock();
-        if found != current.seen {
-            match found.as_ref().map_err(Error::clone).and_then(|files| self.recipe.build(files)) {
-                Ok(config) => {
-                    tracing::info!(port = ?self.recipe.port, "loaded the changed TLS files");
-                    current.config = config;
-                }
-                Err(error) => tracing::warn!("keeping the earlier TLS files: {error}"),
-            }
-            current.seen = found;
+    fn load_if_changed(&self) {
+        let found = self.options.read();
+        if std::mem::replace(&mut self.lock().last_read, found.clone()) == found {
+            return;
         }
-        current.config.clone()
+        match found.and_then(|files| self.load(&files)) {
+            Ok(()) => tracing::info!(port = ?self.options.port, "loaded the changed TLS files"),
+            Err(error) => tracing::warn!("keeping the earlier TLS files: {error}"),
+        }
+    }
+
+    fn load(&self, files: &Files) -> Result<(), Error> {
+        let loaded = self.options.build(files)?;
+        let has_expired = |loaded: &Loaded| loaded.validities[0].expires < SystemTime::now();
+        let mut current = self.lock();
+        if has_expired(&loaded) && !has_expired(&current.loaded) {
+            return Err(Error::of(CERTIFICATE, "the new certificate has expired"));
+        }
+        current.loaded = loaded;
+        current.last_read = Ok(files.clone());
+        Ok(())
     }
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Files {
     certificate: Vec<u8>,
     key: Vec<u8>,
@@ -138,7 +176,7 @@ struct Files {
 }
 
 /// All that goes into a configuration, other than the content of the files.
-struct Recipe {
+struct Options {
     port: Port,
     certificate: PathBuf,
     key: PathBuf,
@@ -148,7 +186,7 @@ struct Recipe {
     versions: Vec<&'static SupportedProtocolVersion>,
 }
 
-impl Recipe {
+impl Options {
     fn new(settings: &Settings, port: Port) -> Result<Self, Error> {
         let needed = |key, path: &Option<PathBuf>| path.clone().ok_or_else(|| Error::of(key, "a TLS port needs it"));
         let (versions_key, versions) = match &settings.web_service_tls_protocols {
@@ -200,31 +238,44 @@ impl Recipe {
         })
     }
 
-    fn build(&self, files: &Files) -> Result<Arc<ServerConfig>, Error> {
+    fn build(&self, files: &Files) -> Result<Loaded, Error> {
+        let chain = certificates(CERTIFICATE, &files.certificate)?;
+        let own = certificate::parse(&chain[0]).ok_or_else(|| Error::of(CERTIFICATE, "it is not a certificate"))?;
+        let mut validities = vec![chain_validity(&own, &chain[1..])];
         let verifier = match &files.trust {
             None if self.requires_certificate => return Err(Error::of(TRUST, "client certificates need it")),
             None => WebPkiClientVerifier::no_client_auth(),
             Some(pem) => {
+                let trusted = certificates(TRUST, pem)?;
+                let authorities: Vec<_> = trusted.iter().filter_map(|der| certificate::parse(der)).collect();
+                // A bundle often keeps an authority that has been replaced, so the one that lasts longest counts.
+                let all = authorities.iter().map(|authority| Validity::of(TRUST, authority));
+                validities.extend(all.filter(|one| one.starts <= SystemTime::now()).max_by_key(|one| one.expires));
                 let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(certificates(TRUST, pem)?);
+                roots.add_parsable_certificates(trusted);
                 let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), self.provider.clone());
                 let builder = if self.requires_certificate { builder } else { builder.allow_unauthenticated() };
-                builder.build().map_err(|error| Error::of(TRUST, error.to_string()))?
+                let version_3 = builder.build().map_err(|error| Error::of(TRUST, error.to_string()))?;
+                let algorithms = self.provider.signature_verification_algorithms;
+                Arc::new(ClientVerifier { version_3, authorities, algorithms })
             }
         };
         let mut config = ServerConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&self.versions)
             .map_err(|error| Error::of("tlsCiphers", error.to_string()))?
             .with_client_cert_verifier(verifier)
-            .with_cert_resolver(Arc::new(SingleCertAndKey::from(self.certified_key(files)?)));
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, self.key_of(&own, files)?))));
         if self.port == Port::Web {
             config.alpn_protocols = vec![b"http/1.1".to_vec()];
         }
-        Ok(Arc::new(config))
+        Ok(Loaded {
+            config: Arc::new(config),
+            validities,
+            is_version_3: own.tbs_certificate().version() == Version::V3,
+        })
     }
 
-    fn certified_key(&self, files: &Files) -> Result<CertifiedKey, Error> {
-        let chain = certificates(CERTIFICATE, &files.certificate)?;
+    fn key_of(&self, own: &Certificate, files: &Files) -> Result<Arc<dyn SigningKey>, Error> {
         let key = PrivateKeyDer::from_pem_slice(&files.key).ok().or_else(|| files.key.clone().try_into().ok());
         let key = key.and_then(|key| self.provider.key_provider.load_private_key(key).ok()).ok_or_else(|| {
             let problem = if String::from_utf8_lossy(&files.key).contains("ENCRYPTED") {
@@ -234,13 +285,23 @@ impl Recipe {
             };
             Error::of(KEY, problem)
         })?;
-        // Compared here and not by rustls, which would also refuse the version 1 certificates that many tools make.
-        let certified = der::public_key(&chain[0]).ok_or_else(|| Error::of(CERTIFICATE, "it is not a certificate"))?;
-        if key.public_key().is_some_and(|public| !public.ends_with(certified)) {
+        // rustls can compare the two as well, but it would refuse the version 1 certificates that many tools make.
+        let certified = own.tbs_certificate().subject_public_key_info().to_der().unwrap_or_default();
+        if key.public_key().is_some_and(|public| *public != *certified) {
             return Err(Error::of(KEY, "the key does not belong to the first certificate in tlsCertificateFilePath"));
         }
-        Ok(CertifiedKey::new(chain, key))
+        Ok(key)
     }
+}
+
+/// The time in which a certificate and its intermediate ones are all valid. Clients use their own copy of the root.
+fn chain_validity(own: &Certificate, rest: &[CertificateDer<'_>]) -> Validity {
+    let is_root = |other: &Certificate| other.tbs_certificate().issuer() == other.tbs_certificate().subject();
+    let intermediates = rest.iter().filter_map(|der| certificate::parse(der)).filter(|other| !is_root(other));
+    intermediates.fold(Validity::of(CERTIFICATE, own), |all, intermediate| {
+        let one = Validity::of(CERTIFICATE, &intermediate);
+        Validity { starts: all.starts.max(one.starts), expires: all.expires.min(one.expires), ..all }
+    })
 }
 
 fn certificates(key: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {

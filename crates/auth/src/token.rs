@@ -16,6 +16,8 @@ const MALFORMED: Refusal = Refusal::Invalid("the token is malformed");
 pub(crate) struct Verifier {
     key: DecodingKey,
     algorithms: &'static [Algorithm],
+    /// Whether the secret key is text with a line break at its end, which is usually a mistake.
+    pub(crate) ends_with_line_break: bool,
     role_claim: String,
     /// The claim, and the value that it must hold.
     audience: Option<(String, String)>,
@@ -24,14 +26,13 @@ pub(crate) struct Verifier {
 
 impl Verifier {
     pub(crate) fn new(settings: &Settings) -> Result<Self, Error> {
+        let mut ends_with_line_break = false;
         let (key, algorithms) = match (&settings.token_secret_key, &settings.token_public_key) {
             (Some(source), None) => {
                 let secret =
                     keys::read(source.expose()).and_then(|secret| keys::check_secret(&secret).map(|()| secret));
                 let secret = secret.map_err(|error| Error::of("tokenSecretKey", error.to_string()))?;
-                if secret.is_ascii() && secret.ends_with(b"\n") {
-                    tracing::warn!("tokenSecretKey ends with a line break, which is part of the key, as in Pulsar");
-                }
+                ends_with_line_break = secret.is_ascii() && secret.ends_with(b"\n");
                 (DecodingKey::from_secret(&secret), Family::Secret.algorithms())
             }
             (None, Some(source)) => {
@@ -49,6 +50,7 @@ impl Verifier {
         Ok(Self {
             key,
             algorithms,
+            ends_with_line_break,
             role_claim: settings.token_auth_claim.clone(),
             audience: settings.token_audience.clone().map(|audience| (audience_claim, audience)),
             skew_seconds: settings.token_allowed_clock_skew_seconds as f64,

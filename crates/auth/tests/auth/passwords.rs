@@ -19,7 +19,8 @@ async fn each_user_gets_in_with_their_own_password_only() {
         "eve:$apr1$Zx8./q1$qQ52YagCeKfZTHQyNdHGN1",
         &format!("cy:{bcrypt}"),
     ];
-    let (authenticator, peer) = (with_file(&lines.join("\r\n")).unwrap(), Peer::default());
+    let authenticator = with_file(&lines.join("\r\n")).unwrap();
+    let peer = Peer::default();
     let users = [("ann", "secret"), ("bob", LONG), ("eve", ""), ("cy", "other"), ("nobody", "secret")];
     for (user, own) in users {
         for (_, password) in users {

@@ -28,7 +28,8 @@ fn now() -> u64 {
 
 #[tokio::test]
 async fn a_token_gives_its_role_and_its_expiry() {
-    let (authenticator, expiry) = (with_secret(&[("tokenAuthClaim", "roles")]), now() + 1000);
+    let authenticator = with_secret(&[("tokenAuthClaim", "roles")]);
+    let expiry = now() + 1000;
     let token = sign(json!({"sub": "other", "roles": ["till", "second"], "exp": expiry, "aud": "unchecked"}));
     let identity = login(&authenticator, &format!("{token}\n")).await.unwrap();
     assert_eq!((&*identity.role, identity.expires), ("till", Some(expiry * 1000)));
@@ -66,7 +67,8 @@ async fn flawed_claims_are_refused_by_name() {
 
 #[tokio::test]
 async fn no_changed_or_shortened_token_passes() {
-    let (authenticator, token) = (with_secret(&[]), sign(json!({"sub": "till"})));
+    let authenticator = with_secret(&[]);
+    let token = sign(json!({"sub": "till"}));
     for at in 0..token.len() {
         let other = if &token[at..=at] == "Q" { "g" } else { "Q" };
         assert!(login(&authenticator, &[&token[..at], other, &token[at + 1..]].concat()).await.is_err(), "{at}");
@@ -76,7 +78,8 @@ async fn no_changed_or_shortened_token_passes() {
 
 #[tokio::test]
 async fn only_a_caller_who_brings_nothing_is_anonymous() {
-    let (open, peer) = (with_secret(&[("anonymousUserRole", "guest")]), Peer::default());
+    let open = with_secret(&[("anonymousUserRole", "guest")]);
+    let peer = Peer::default();
     assert_eq!(&*open.connect(None, b"", &peer).await.unwrap().role, "guest");
     assert_eq!(&*open.http(None, &peer).await.unwrap().role, "guest");
     assert!(login(&open, "").await.is_err());
@@ -87,8 +90,10 @@ async fn only_a_caller_who_brings_nothing_is_anonymous() {
 
 #[tokio::test]
 async fn a_refresh_keeps_the_role() {
-    let (authenticator, peer) = (with_secret(&[("anonymousUserRole", "guest")]), Peer::default());
-    let (till, root) = (sign(json!({"sub": "till"})), sign(json!({"sub": "root"})));
+    let authenticator = with_secret(&[("anonymousUserRole", "guest")]);
+    let peer = Peer::default();
+    let till = sign(json!({"sub": "till"}));
+    let root = sign(json!({"sub": "root"}));
     let current = login(&authenticator, &till).await.unwrap();
     assert!(authenticator.refresh(&current, Some("token"), till.as_bytes(), &peer).await.is_ok());
     assert_eq!(authenticator.refresh(&current, Some("token"), root.as_bytes(), &peer).await, Err(Refusal::RoleChanged));
@@ -97,7 +102,8 @@ async fn a_refresh_keeps_the_role() {
 
 #[tokio::test]
 async fn a_public_key_verifies_its_own_pairs_tokens_in_der_and_pem() {
-    let (pair, other) = (keys::new_pair().unwrap(), keys::new_pair().unwrap());
+    let pair = keys::new_pair().unwrap();
+    let other = keys::new_pair().unwrap();
     let token = |pair: &keys::Pair| Signer::private(&pair.private).unwrap().sign(&json!({"sub": "till"})).unwrap();
     let pem = format!(
         "-----BEGIN PUBLIC KEY-----\r\n{}\r\n-----END PUBLIC KEY-----\r\n",
@@ -125,7 +131,8 @@ fn a_key_is_read_from_each_kind_of_source() {
 #[test]
 fn an_unfit_key_stops_the_start_and_is_not_shown() {
     let pair = keys::new_pair().unwrap();
-    let (public, private) = (keys::data_url(&pair.public), keys::data_url(&pair.private));
+    let public = keys::data_url(&pair.public);
+    let private = keys::data_url(&pair.private);
     let cases: [(&[_], _); 8] = [
         (&[("tokenSecretKey", "data:,hunter2")], "at least 32 bytes"),
         (&[("tokenSecretKey", "hunter2!")], "no such file"),
