@@ -111,29 +111,31 @@ pub fn parse(entry: &[u8]) -> Result<(MessageMetadata, &[u8]), EntryError> {
     Ok((decode(metadata, &[1, 5, 6, 7, 14, 26], &[4, 13])?, payload))
 }
 
-/// Decodes metadata whose `texts`, and the first two fields of whose `pairs`, the C++ client may fill with any bytes.
+/// Decodes metadata in which the C++ client may have put any bytes where text belongs. `texts` numbers the fields of
+/// text, and `pairs` those that hold a key and a value. The first of `pairs` has text in both.
 fn decode<M: prost::Message + Default>(encoded: &[u8], texts: &[u64], pairs: &[u64]) -> Result<M, EntryError> {
-    fn mend(encoded: &[u8], texts: &[u64], pairs: &[u64]) -> Result<Vec<u8>, FrameError> {
-        let (mut fields, mut out) = (Fields(encoded), Vec::new());
+    fn repair(encoded: &[u8], texts: &[u64], pairs: &[u64]) -> Result<Vec<u8>, FrameError> {
+        let mut fields = Fields(encoded);
+        let mut out = Vec::new();
         while let Some((number, value, raw)) = fields.next_raw()? {
-            let mended = match value {
+            let repaired = match value {
                 Value::Bytes(text) if texts.contains(&number) => String::from_utf8_lossy(text).into_owned().into(),
-                Value::Bytes(pair) if pairs.first() == Some(&number) => mend(pair, &[1, 2], &[])?,
+                Value::Bytes(pair) if pairs.first() == Some(&number) => repair(pair, &[1, 2], &[])?,
                 _ => {
                     out.extend_from_slice(raw);
                     continue;
                 }
             };
             encode_key(number as u32, WireType::LengthDelimited, &mut out);
-            encode_varint(mended.len() as u64, &mut out);
-            out.extend(mended);
+            encode_varint(repaired.len() as u64, &mut out);
+            out.extend(repaired);
         }
         Ok(out)
     }
     if count_fields(encoded, &pairs[1..]) > METADATA_FIELDS_MAX {
         return Err(EntryError::Metadata);
     }
-    M::decode(encoded).or_else(|_| M::decode(&mend(encoded, texts, pairs)?[..]).map_err(|_| EntryError::Metadata))
+    M::decode(encoded).or_else(|_| M::decode(&repair(encoded, texts, pairs)?[..]).map_err(|_| EntryError::Metadata))
 }
 
 /// The payload, decompressed to at most `bytes_max`.
@@ -172,7 +174,9 @@ struct Single<'a> {
 impl<'a> Single<'a> {
     fn take(batch: &mut &'a [u8]) -> Result<Self, EntryError> {
         let (metadata, rest) = split_sized(batch).ok_or(EntryError::Batch)?;
-        let (mut fields, mut single, mut size) = (Fields(metadata), Self { metadata, ..Self::default() }, None);
+        let mut fields = Fields(metadata);
+        let mut single = Self { metadata, ..Self::default() };
+        let mut size = None;
         while let Some(field) = fields.next().map_err(|_| EntryError::Batch)? {
             match field {
                 (2, Value::Bytes(key)) => single.key = Some(key),
@@ -198,7 +202,7 @@ pub struct Keyed {
     pub compacted_out: bool,
 }
 
-/// One for each message, with a batch decompressed to at most `bytes_max`. An encrypted batch gives `None`.
+/// Gives the key of each message. A batch is decompressed to at most `bytes_max`. An encrypted batch gives `None`.
 pub fn keys(entry: &[u8], bytes_max: usize) -> Result<Option<Vec<Keyed>>, EntryError> {
     let keyed = |key: Option<&[u8]>, empty: bool, compacted_out: bool| Keyed {
         key: key.map(<[u8]>::to_vec),
@@ -219,6 +223,50 @@ pub fn keys(entry: &[u8], bytes_max: usize) -> Result<Option<Vec<Keyed>>, EntryE
     (0..count).map(next).collect::<Result<_, _>>().map(Some)
 }
 
+/// What compaction needs of one message, borrowed from its entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KeyRef<'a> {
+    /// Its index in its batch.
+    pub index: u32,
+    /// How many messages of its entry have not been compacted out.
+    pub live: u32,
+    /// The partition key, as it stands in the metadata.
+    pub key: Option<&'a [u8]>,
+    /// Whether it has a key and no value.
+    pub tombstone: bool,
+}
+
+/// Like [`keys`], but allocates nothing for each message, and passes over those that are compacted out. A malformed
+/// entry has none visited, and neither has an encrypted batch, which gives `false`.
+pub fn visit_keys(entry: &[u8], bytes_max: usize, mut visit: impl FnMut(KeyRef<'_>)) -> Result<bool, EntryError> {
+    let (metadata, sent) = split(entry)?;
+    let metadata = view::Metadata::read(metadata)?;
+    let Some(count) = metadata.batch else {
+        let key = metadata.partition_key;
+        visit(KeyRef { index: 0, live: 1, key, tombstone: key.is_some() && is_empty(&metadata, sent) });
+        return Ok(true);
+    };
+    if metadata.encrypted {
+        return Ok(false);
+    }
+    let plain = payload(entry, bytes_max)?;
+    let count = u32::try_from(count).unwrap_or(0);
+    let mut live = 0;
+    let mut batch = &plain[..];
+    for _ in 0..count {
+        live += u32::from(!Single::take(&mut batch)?.compacted_out);
+    }
+    let mut batch = &plain[..];
+    for index in 0..count {
+        let Single { key, value, compacted_out, .. } = Single::take(&mut batch)?;
+        if !compacted_out {
+            visit(KeyRef { index, live, key, tombstone: key.is_some() && value.is_empty() });
+        }
+    }
+    Ok(true)
+}
+
 /// Whether an entry that is not a batch has no value, though compression or encryption may have given it a payload.
 #[inline]
 pub fn is_empty(metadata: &view::Metadata<'_>, payload: &[u8]) -> bool {
@@ -226,7 +274,7 @@ pub fn is_empty(metadata: &view::Metadata<'_>, payload: &[u8]) -> bool {
     metadata.null_value || payload.is_empty() || (wrapped && metadata.uncompressed_size == Some(0))
 }
 
-/// The batch again, with the same compression and a new checksum, in which each message whose `keep` is false is marked
+/// Rebuilds a batch with the same compression and a new checksum. Each message whose `keep` is false is marked
 /// as compacted out and emptied. The others keep their bytes and their index, and so their ids.
 pub fn compact(entry: &[u8], keep: &[bool], bytes_max: usize) -> Result<Vec<u8>, EntryError> {
     let (encoded, _) = split(entry)?;
@@ -235,7 +283,8 @@ pub fn compact(entry: &[u8], keep: &[bool], bytes_max: usize) -> Result<Vec<u8>,
         return Err(EntryError::Batch);
     }
     let plain = payload(entry, bytes_max)?;
-    let (mut batch, mut rebuilt) = (&plain[..], Vec::new());
+    let mut batch = &plain[..];
+    let mut rebuilt = Vec::with_capacity(plain.len());
     let removed = SingleMessageMetadata { compacted_out: Some(true), ..Default::default() };
     for keep in keep {
         let before = batch;
@@ -246,6 +295,7 @@ pub fn compact(entry: &[u8], keep: &[bool], bytes_max: usize) -> Result<Vec<u8>,
             write_single(&mut rebuilt, &removed, &[]);
         }
     }
+    drop(plain);
     let copy_metadata = |out: &mut Vec<u8>| {
         let mut fields = Fields(encoded);
         while let Ok(Some((number, _, raw))) = fields.next_raw() {
@@ -255,7 +305,8 @@ pub fn compact(entry: &[u8], keep: &[bool], bytes_max: usize) -> Result<Vec<u8>,
         }
         uint32::encode(9, &(rebuilt.len() as u32), out);
     };
-    let mut out = Vec::new();
-    write_with(&mut out, copy_metadata, &compress(metadata.compression, &rebuilt)?);
+    let packed = compress(metadata.compression, &rebuilt)?;
+    let mut out = Vec::with_capacity(encoded.len() + packed.len() + 32);
+    write_with(&mut out, copy_metadata, &packed);
     Ok(out)
 }

@@ -94,7 +94,8 @@ impl<'a> Frame<'a> {
 }
 
 pub(crate) fn count_fields(message: &[u8], nested: &[u64]) -> usize {
-    let (mut fields, mut count) = (Fields(message), 0);
+    let mut fields = Fields(message);
+    let mut count = 0;
     while let Ok(Some((number, value))) = fields.next() {
         count += match value {
             Value::Bytes(inner) if nested.contains(&number) => 1 + count_fields(inner, &[]),
@@ -106,7 +107,9 @@ pub(crate) fn count_fields(message: &[u8], nested: &[u64]) -> usize {
 
 /// Fields may come in any order, so the kind is found first.
 fn find_body(command: &[u8]) -> Result<(u32, &[u8]), FrameError> {
-    let (mut fields, mut kind, mut body) = (Fields(command), None, &[][..]);
+    let mut fields = Fields(command);
+    let mut kind = None;
+    let mut body = &[][..];
     while let Some(field) = fields.next()? {
         if let (1, Value::Number(number)) = field {
             kind = u32::try_from(number).ok();

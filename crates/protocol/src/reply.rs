@@ -92,7 +92,7 @@ pub fn error(out: &mut Vec<u8>, request_id: u64, error: ServerError, message: &s
     write(out, Kind::Error, &command::Error { request_id, error: error.into(), message: message.into() }, 0);
 }
 
-/// A `PRODUCER_SUCCESS`. A producer that is not `ready` is sent another when its turn comes.
+/// A `PRODUCER_SUCCESS`. A producer that is not `ready` is sent another when it gets exclusive access.
 pub fn producer_success(
     out: &mut Vec<u8>,
     request_id: u64,

@@ -19,7 +19,8 @@ macro_rules! view {
             /// Reads it from its protobuf encoding.
             #[inline]
             pub fn read($body: &$($life)? [u8]) -> Result<Self, FrameError> {
-                let (mut fields, mut $view) = (Fields($body), $start);
+                let mut fields = Fields($body);
+                let mut $view = $start;
                 while let Some(field) = fields.next()? {
                     match field {
                         $($pattern => $action,)*
@@ -39,7 +40,7 @@ view! {
         pub producer_id: u64,
         /// The sequence id of the entry's first message.
         pub sequence_id: u64,
-        /// That of its last message, or 0 if the client did not say.
+        /// The sequence id of its last message, or 0 if the client did not say.
         pub highest_sequence_id: u64,
         /// Whether it is part of a transaction.
         pub transactional: bool,
@@ -125,7 +126,7 @@ view! {
         pub consumer_id: u64,
         /// The consumer's new epoch, which later deliveries carry.
         pub epoch: Option<u64>,
-        /// What to deliver again; with none, all that is unacked.
+        /// The messages to deliver again. An empty list means all that are unacked.
         pub ids: Ids<'a>,
     } |redeliver, body| Self { ids: Ids { fields: Fields(body), field: 2, count: 0 }, ..Self::default() }, {
         (1, Number(id)) => redeliver.consumer_id = id,
@@ -229,7 +230,7 @@ view! {
         pub partition_key: Option<&'a [u8]>,
         /// Whether `partition_key` is bytes written in base64.
         pub partition_key_is_base64: bool,
-        /// The key that orders, in place of `partition_key`.
+        /// The key that decides the order in place of `partition_key`.
         pub ordering_key: Option<&'a [u8]>,
         /// Whether it names clusters to be copied to.
         pub names_clusters: bool,

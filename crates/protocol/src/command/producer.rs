@@ -30,7 +30,7 @@ messages! {
         initial_subscription_name: Option<String> = 13 (string, optional),
     }
 
-    /// A producer is attached, or waits for its turn.
+    /// A producer is attached, or waits for exclusive access.
     ProducerSuccess {
         request_id: u64 = 1 (uint64, required),
         producer_name: String = 2 (string, required),

@@ -14,7 +14,8 @@ fn entry_of(metadata: &MessageMetadata, payload: &[u8]) -> Vec<u8> {
 fn batch(compression: CompressionType) -> Vec<u8> {
     let mut plain = Vec::new();
     for (key, value) in MESSAGES {
-        let (partition_key, payload_size) = (key.map(Into::into), value.len() as i32);
+        let partition_key = key.map(Into::into);
+        let payload_size = value.len() as i32;
         let single = SingleMessageMetadata { partition_key, payload_size, ..Default::default() };
         entry::write_single(&mut plain, &single, value.as_bytes());
     }
@@ -61,7 +62,8 @@ fn a_batch_is_compacted_in_each_compression() {
         let compacted = entry::compact(&batch(compression), &[false, true, false], 100).unwrap();
         let expected = vec![keyed(None, false, true), keyed(None, false, false), keyed(None, false, true)];
         assert_eq!((entry::verify(&compacted), keys(&compacted, 100)), (Ok(true), Ok(Some(expected))));
-        let (metadata, plain) = (entry::parse(&compacted).unwrap().0, entry::payload(&compacted, 100).unwrap());
+        let metadata = entry::parse(&compacted).unwrap().0;
+        let plain = entry::payload(&compacted, 100).unwrap();
         assert_eq!((metadata.compression(), &*metadata.producer_name), (compression, "p"));
         let values: Vec<_> = entry::singles(&plain, 3).map(|single| single.unwrap().1).collect();
         assert_eq!(values, [&b""[..], b"two", b""]);
@@ -81,7 +83,8 @@ fn sizes_and_counts_are_checked_before_they_are_trusted() {
 #[test]
 fn an_encrypted_batch_has_no_keys_but_an_encrypted_message_has() {
     let mut metadata = MessageMetadata { encryption_keys: vec![Default::default()], ..Default::default() };
-    (metadata.partition_key, metadata.uncompressed_size) = (Some("k".into()), Some(0));
+    metadata.partition_key = Some("k".into());
+    metadata.uncompressed_size = Some(0);
     assert_eq!(keys(&entry_of(&metadata, b"tag"), 9), Ok(Some(vec![keyed(Some("k"), true, false)])));
     metadata.num_messages_in_batch = Some(1);
     assert_eq!(keys(&entry_of(&metadata, b"tag"), 9), Ok(None));

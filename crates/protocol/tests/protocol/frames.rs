@@ -67,7 +67,8 @@ fn junk_is_malformed() {
 
 #[test]
 fn packed_bits_are_read_and_bounded() {
-    let (id, mut words) = (view::Id::read(&[8, 1, 16, 2, 0x2a, 3, 5, 0x80, 1]).unwrap(), Vec::new());
+    let id = view::Id::read(&[8, 1, 16, 2, 0x2a, 3, 5, 0x80, 1]).unwrap();
+    let mut words = Vec::new();
     id.unacked_bits(&mut words, 2).unwrap();
     assert_eq!(words, [5, 128]);
     assert_eq!(id.unacked_bits(&mut words, 1), Err(FrameError::Malformed));
@@ -122,7 +123,8 @@ proptest! {
         let bytes = written(|out| Command::Ack(ack).write(out));
         let fast = view::Ack::read(whole(&bytes).body).unwrap();
         let read = |id: Result<view::Id<'_>, _>| {
-            let (id, mut bits) = (id.unwrap(), vec![9]);
+            let id = id.unwrap();
+            let mut bits = vec![9];
             id.unacked_bits(&mut bits, 10).unwrap();
             (id.id, bits)
         };
