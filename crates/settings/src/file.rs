@@ -14,10 +14,12 @@ pub(crate) struct Line {
     pub(crate) value: String,
 }
 
-pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Line>, Error> {
+/// Gives each setting, or the error of a line that is neither a setting nor a comment.
+pub(crate) fn parse(name: &str, bytes: &[u8]) -> Vec<Result<Line, Error>> {
     let origin = |index: usize| Origin::File { name: name.to_owned(), line: index + 1 };
     if bytes.len() > FILE_BYTES_MAX {
-        return Err(Error::at(origin(0), format!("a configuration file may have at most {FILE_BYTES_MAX} bytes")));
+        let problem = format!("a configuration file may have at most {FILE_BYTES_MAX} bytes");
+        return vec![Err(Error::at(origin(0), problem))];
     }
     let text = decode(bytes).replace("\r\n", "\n");
     // A byte-order mark can stand in the middle of a file that was joined from several.
@@ -28,21 +30,25 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Line>, Error> {
         if first.is_empty() || first.starts_with(['#', '!', ';']) {
             continue;
         }
-        let (mut whole, mut last) = (String::new(), first);
+        let mut whole = String::new();
+        let mut last = first;
         while (last.len() - last.trim_end_matches('\\').len()) % 2 == 1 {
             whole.push_str(&last[..last.len() - 1]);
             last = physical.next().map_or("", |(_, next)| next);
         }
         whole.push_str(last);
         // The line is not quoted in the error, as it may be a stray piece of a secret.
-        let (key, value) =
-            split(&whole).ok_or_else(|| Error::at(origin(index), "expected key=value or a # comment"))?;
-        lines.push(Line { origin: origin(index), key: key.to_owned(), value: unescape(without_comment(value)) });
+        lines.push(match split(&whole) {
+            Some((key, value)) => {
+                Ok(Line { origin: origin(index), key: key.to_owned(), value: unescape(without_comment(value)) })
+            }
+            None => Err(Error::at(origin(index), "expected key=value or a # comment")),
+        });
     }
-    Ok(lines)
+    lines
 }
 
-/// UTF-8, UTF-16 with a byte-order mark, or else Latin-1, which is what Java reads such files as.
+/// Decodes UTF-8, UTF-16 with a byte-order mark, or else Latin-1, which is what Java reads such files as.
 fn decode(bytes: &[u8]) -> Cow<'_, str> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
@@ -58,7 +64,8 @@ fn decode(bytes: &[u8]) -> Cow<'_, str> {
 /// Java also takes `key: value` and `key value`. The last counts only for a known key, or any prose would pass.
 fn split(line: &str) -> Option<(&str, &str)> {
     let end = line.find(|c: char| c == '=' || c == ':' || c.is_whitespace())?;
-    let (key, rest) = (unquote(&line[..end]), line[end..].trim_start());
+    let key = unquote(&line[..end]);
+    let rest = line[end..].trim_start();
     if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)) {
         return None;
     }

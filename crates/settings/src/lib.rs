@@ -7,8 +7,10 @@ mod file;
 mod lenient;
 mod load;
 mod policies;
+mod pulsar;
 mod shapes;
 mod table;
+mod typos;
 mod value;
 mod words;
 

@@ -5,15 +5,19 @@ use std::fmt;
 
 use crate::error::Origin;
 use crate::value::folded;
-use crate::{Error, Settings, check, file};
+use crate::{Error, Settings, file, pulsar, typos};
 
 const ENVIRONMENT_PREFIX: &str = "PULSAR_PREFIX_";
 
-/// Gathers values. A later one replaces an earlier one of the same key, which is then never judged.
+/// Gathers values. A later one replaces an earlier one of the same key, which is then never parsed.
 #[derive(Default)]
 pub struct Loader {
-    /// By folded key.
+    /// The values, by folded key.
     given: BTreeMap<String, file::Line>,
+    /// The lines, variables and arguments that could not be read.
+    errors: Vec<Error>,
+    /// The variables that would switch a protection on if they had the prefix, each with its setting.
+    unprefixed: Vec<(String, &'static str)>,
 }
 
 /// Settings that fit together, and the keys that were passed over.
@@ -35,6 +39,8 @@ pub struct Ignored {
     pub key: String,
     /// The real key that it is probably a typo of.
     pub nearest: Option<&'static str>,
+    /// Whether it is unknown, or its value asks for something that Geminga does not do.
+    pub deserves_warning: bool,
 }
 
 impl Loader {
@@ -45,8 +51,7 @@ impl Loader {
 
     /// Adds the lines of a file in the format of Pulsar's `broker.conf`. `name` is for errors.
     pub fn file(&mut self, name: &str, bytes: &[u8]) -> Result<(), Error> {
-        file::parse(name, bytes)?.into_iter().for_each(|line| self.add(line));
-        Ok(())
+        self.add(file::parse(name, bytes))
     }
 
     /// Adds the variables whose names start with `PULSAR_PREFIX_`.
@@ -54,64 +59,98 @@ impl Loader {
         &mut self,
         variables: impl IntoIterator<Item = (K, V)>,
     ) -> Result<(), Error> {
+        let mut lines = Vec::new();
         for (name, value) in variables {
-            match name.as_ref().strip_prefix(ENVIRONMENT_PREFIX) {
-                Some("") => return Err(Error::at(Origin::Environment, "PULSAR_PREFIX_ must be followed by a key")),
-                Some(key) => self.add(file::Line { origin: Origin::Environment, key: key.into(), value: value.into() }),
-                None => {}
+            let name = name.as_ref();
+            let value = value.into();
+            match name.strip_prefix(ENVIRONMENT_PREFIX) {
+                Some("") => lines.push(Err(Error::at(Origin::Environment, "PULSAR_PREFIX_ must be followed by a key"))),
+                Some(key) => lines.push(Ok(file::Line { origin: Origin::Environment, key: key.into(), value })),
+                None => self.unprefixed.extend(typos::unprefixed_switch(name, &value).map(|key| (name.into(), key))),
             }
         }
-        Ok(())
+        self.add(lines)
     }
 
     /// Adds the `key=value` that follows `--set`.
     pub fn argument(&mut self, assignment: &str) -> Result<(), Error> {
         let parts = assignment.split_once('=').filter(|(key, _)| !key.trim().is_empty());
-        let (key, value) = parts.ok_or_else(|| Error::at(Origin::Argument, "expected key=value"))?;
-        self.add(file::Line { origin: Origin::Argument, key: key.trim().into(), value: value.into() });
-        Ok(())
+        let line = parts.map(|(key, value)| file::Line {
+            origin: Origin::Argument,
+            key: key.trim().into(),
+            value: value.into(),
+        });
+        self.add([line.ok_or_else(|| Error::at(Origin::Argument, "expected key=value"))])
     }
 
-    fn add(&mut self, line: file::Line) {
-        self.given.insert(folded(&line.key).collect(), line);
+    /// Keeps all the lines and all the errors, and gives the first error.
+    fn add(&mut self, lines: impl IntoIterator<Item = Result<file::Line, Error>>) -> Result<(), Error> {
+        let earlier_errors = self.errors.len();
+        for line in lines {
+            match line {
+                Ok(line) => drop(self.given.insert(folded(&line.key).collect(), line)),
+                Err(error) => self.errors.push(error),
+            }
+        }
+        self.errors.get(earlier_errors).cloned().map_or(Ok(()), Err)
     }
 
-    /// Parses every value, and checks that they fit together.
+    /// Parses every value, and checks that they fit together. It gives the first error.
     pub fn finish(self) -> Result<Loaded, Error> {
+        let (loaded, errors) = self.finish_with_errors();
+        errors.into_iter().next().map_or(Ok(loaded), Err)
+    }
+
+    /// Like [`Loader::finish`], but gives every error, those of the earlier calls included. A setting whose value is
+    /// refused keeps its default, so the settings may be used only if there is no error.
+    pub fn finish_with_errors(self) -> (Loaded, Vec<Error>) {
         let mut loaded = Loaded { settings: Settings::default(), ignored: Vec::new(), origins: BTreeMap::new() };
-        let keys: BTreeMap<String, _> =
-            Settings::describe().iter().map(|row| (folded(row.key).collect(), row.key)).collect();
+        let mut errors = self.errors;
         let mut lines: Vec<_> = self.given.into_iter().collect();
         lines.sort_by_key(|(_, line)| if let Origin::File { line, .. } = line.origin { line } else { usize::MAX });
         let mut foreign = Vec::new();
         for (folded_key, line) in lines {
-            if let Some(&key) = keys.get(&folded_key) {
-                loaded.origins.insert(key, line.origin);
-                loaded.settings.set(key, &line.value).map_err(|error| loaded.locate(error))?;
+            if let Some(row) = Settings::find(&folded_key) {
+                loaded.origins.insert(row.key, line.origin);
+                errors.extend(loaded.settings.set(row.key, &line.value).err().map(|error| loaded.locate(error)));
             } else {
                 foreign.push((folded_key, line));
             }
         }
         for (folded_key, line) in foreign {
-            if let Some(problem) = check::unsupported(&folded_key, line.value.trim(), &loaded.settings) {
-                return Err(Error { origin: Some(line.origin), ..Error::of(&line.key, problem) });
+            match pass_over(&folded_key, &line, &loaded.settings) {
+                Ok(ignored) => loaded.ignored.push(ignored),
+                Err(problem) => errors.push(Error { origin: Some(line.origin), ..Error::of(&line.key, problem) }),
             }
-            loaded.ignored.push(Ignored { key: line.key, nearest: nearest(&folded_key, &keys) });
+        }
+        for (name, key) in self.unprefixed {
+            if loaded.settings.get(key).is_some_and(|value| value != "true") {
+                let problem = format!("this variable is not read; name it {ENVIRONMENT_PREFIX}{key}");
+                errors.push(Error { origin: Some(Origin::Environment), ..Error::of(&name, problem) });
+            }
         }
         loaded.ignored.sort_by_key(|ignored| ignored.nearest.is_none());
-        loaded.settings.check().map_err(|error| loaded.locate(error))?;
-        Ok(loaded)
+        loaded.add_errors(&mut errors, loaded.settings.contradictions());
+        (loaded, errors)
     }
 }
 
-fn nearest(typed: &str, keys: &BTreeMap<String, &'static str>) -> Option<&'static str> {
-    const EDITS_MAX: usize = 2;
-    if typed == "bindaddresses" {
-        return None; // A setting of Pulsar's, and no typo.
+/// Decides about a key that Geminga lacks. The error says why it must stop the start.
+fn pass_over(folded_key: &str, line: &file::Line, settings: &Settings) -> Result<Ignored, String> {
+    let value = line.value.trim();
+    if let Some(problem) = pulsar::refusal(folded_key, value, settings) {
+        return Err(problem.into());
     }
-    let alike = keys.iter().filter(|(key, _)| key.len().abs_diff(typed.len()) <= EDITS_MAX);
-    let (edits, key) = alike.map(|(folded_key, key)| (strsim::osa_distance(folded_key, typed), *key)).min()?;
-    (edits <= EDITS_MAX).then_some(key)
+    let key = line.key.clone();
+    if let Some(deserves_warning) = pulsar::asks_for_something(folded_key, value) {
+        return Ok(Ignored { key, nearest: None, deserves_warning });
+    }
+    match typos::nearest(folded_key) {
+        Some(real) if typos::is_about_security(real) => Err(format!(
+            "there is no such setting, and a misspelt security setting is not ignored; did you mean {real}?"
+        )),
+        nearest => Ok(Ignored { key, nearest, deserves_warning: nearest.is_some() || !pulsar::is_tuning(folded_key) }),
+    }
 }
 
 impl Loaded {
@@ -126,9 +165,21 @@ impl Loaded {
         Error { origin: error.origin.or(origin), ..error }
     }
 
-    /// One line that names every ignored key, if there is any.
+    /// Adds `more` errors with their places. It leaves out those that may only follow from an earlier error, because
+    /// they are about the same setting or mention it.
+    pub fn add_errors(&self, errors: &mut Vec<Error>, more: impl IntoIterator<Item = Error>) {
+        let faulty: Vec<_> = errors.iter().filter_map(|error| Settings::find(error.key.as_ref()?)).collect();
+        for error in more.into_iter().map(|error| self.locate(error)) {
+            let concerns = |key: &str| error.key.as_deref() == Some(key) || error.problem.contains(key);
+            if !faulty.iter().any(|row| concerns(row.key)) && !errors.contains(&error) {
+                errors.push(error);
+            }
+        }
+    }
+
+    /// One line that names the ignored keys which deserve a warning, if there are any.
     pub fn warning(&self) -> Option<String> {
-        let keys: Vec<_> = self.ignored.iter().map(Ignored::to_string).collect();
+        let keys: Vec<_> = self.ignored.iter().filter(|key| key.deserves_warning).map(Ignored::to_string).collect();
         (!keys.is_empty()).then(|| format!("these settings have no effect here: {}", keys.join(", ")))
     }
 }

@@ -180,9 +180,11 @@ impl Value for Listener {
             let scheme =
                 ["pulsar", "pulsar+ssl", "http", "https"].into_iter().find(|s| s.eq_ignore_ascii_case(scheme))?;
             let address = address.trim_end_matches('/');
-            let (name, (host_name, port)) = (name.trim(), address.rsplit_once(':')?);
-            let sound = !name.is_empty() && host(host_name).is_ok() && port.parse::<u16>().is_ok_and(|port| port > 0);
-            sound.then(|| Self { name: name.to_owned(), scheme, url: format!("{scheme}://{address}") })
+            let name = name.trim();
+            let (host_name, port) = address.rsplit_once(':')?;
+            let is_valid =
+                !name.is_empty() && host(host_name).is_ok() && port.parse::<u16>().is_ok_and(|port| port > 0);
+            is_valid.then(|| Self { name: name.to_owned(), scheme, url: format!("{scheme}://{address}") })
         };
         parts().ok_or_else(|| "expected entries like outside:pulsar://example.com:6650".into())
     }

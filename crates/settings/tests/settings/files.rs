@@ -74,8 +74,8 @@ fn an_argument_wins_over_the_environment_which_wins_over_the_file() {
 
 #[test]
 fn one_warning_names_the_ignored_keys_and_never_their_values() {
-    let loaded = load("tlsKeyStorePassword=hunter2\nauthenticationEnable=true\njournalSyncData=false").unwrap();
-    let keys = "authenticationEnable (did you mean authenticationEnabled?), tlsKeyStorePassword, journalSyncData";
+    let loaded = load("tlsKeyStorePassword=hunter2\nmaxTenant=1\njournalSyncData=false").unwrap();
+    let keys = "maxTenant (did you mean maxTenants?), tlsKeyStorePassword, journalSyncData";
     assert_eq!(loaded.warning().unwrap(), format!("these settings have no effect here: {keys}"));
     assert_eq!(load("").unwrap().warning(), None);
 }

@@ -3,6 +3,7 @@
 mod files;
 mod manual;
 mod policies;
+mod pulsar;
 mod refusals;
 
 use settings::{Error, Loaded, Loader};

@@ -1,3 +1,5 @@
+use settings::Loader;
+
 use crate::load;
 
 #[track_caller]
@@ -62,4 +64,52 @@ fn security_that_cannot_be_given_stops_the_start() {
     }
     let harmless = "tlsEnabled=false\nproxyRoles=\nauthorizationProvider=org.apache.pulsar.broker.authorization.PulsarAuthorizationProvider";
     assert_eq!(load(harmless).unwrap().ignored.len(), 3);
+}
+
+#[test]
+fn a_near_miss_of_a_security_key_stops_the_start() {
+    let cases = [
+        ("authorisationEnabled", "authorizationEnabled"),
+        ("authenticationEnable", "authenticationEnabled"),
+        ("enableAuthorisation", "authorizationEnabled"),
+        ("superUserRole", "superUserRoles"),
+        ("tokenAudiance", "tokenAudience"),
+        ("brokerServicePortSsl", "brokerServicePortTls"),
+        ("tlsRequireTrustedClientCertsOnConnect", "tlsRequireTrustedClientCertOnConnect"),
+        ("metadataStorePasword", "metadataStorePassword"),
+        ("proxyRole", "proxyRoles"),
+    ];
+    for (typed, real) in cases {
+        let error = load(format!("{typed}=hunter2")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("b.conf:1: {typed}: ")) && error.ends_with(&format!("{real}?")), "{error}");
+        let mut loader = Loader::new();
+        loader.environment([(format!("PULSAR_PREFIX_{typed}"), "true")]).unwrap();
+        assert!(loader.finish().unwrap_err().to_string().starts_with("in the environment: "));
+    }
+}
+
+#[test]
+fn a_protection_in_a_variable_with_the_wrong_prefix_stops_the_start() {
+    let finish = |name: &str, value: &str| {
+        let mut loader = Loader::new();
+        loader.environment([(name, value)]).unwrap();
+        loader.finish()
+    };
+    for name in ["authorizationEnabled", "PULSAR_AUTHORIZATION_ENABLED", "pulsar_prefix_authorizationEnabled"] {
+        assert!(finish(name, "true").unwrap_err().problem.ends_with("PULSAR_PREFIX_authorizationEnabled"));
+        assert!(finish(name, "false").is_ok());
+    }
+    assert!(finish("AUTHORIZATION_ENABLED", "true").is_ok());
+}
+
+#[test]
+fn every_error_is_given_at_once_but_none_that_follows_from_another() {
+    let file = "junk\nmaxTenants=x\nauthenticationEnabled=ture\nauthorizationEnabled=true\nsuperUserRole=a\n[b]\nwebServicePort=6650";
+    let mut loader = Loader::new();
+    assert!(loader.file("b.conf", file.as_bytes()).is_err());
+    let errors = loader.finish_with_errors().1;
+    let mut lines: Vec<_> =
+        errors.iter().map(|error| error.to_string().split(':').nth(1).unwrap().to_owned()).collect();
+    lines.sort();
+    assert_eq!(lines, ["1", "2", "3", "5", "6", "7"]);
 }

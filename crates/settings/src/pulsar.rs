@@ -1,0 +1,142 @@
+//! The settings of Pulsar's that Geminga lacks, and what it means when a file has one.
+
+use crate::Settings;
+use crate::value::{Value, folded};
+
+/// Settings that can ask for something which Geminga does not do, each with the values that ask for nothing. An empty
+/// value never asks for anything.
+#[rustfmt::skip]
+const REQUESTS: &[(&str, &[&str])] = &[
+    // Features that Geminga lacks.
+    ("additionalServlets", &[]), ("additionalSystemCursorNames", &[]), ("aggregatePublisherStatsByProducerName", OFF),
+    ("allowAclChangesOnNonExistentTopics", OFF), ("allowedTopicPropertyKeysForMetrics", &[]), ("bindAddresses", &[]),
+    ("bootstrapNamespaces", &[]), ("brokerCloseInactiveTopicsEnabled", OFF),
+    ("brokerDeleteInactivePartitionedTopicMetadataEnabled", OFF), ("brokerEntryMetadataInterceptors", &[]),
+    ("brokerEntryPayloadProcessors", &[]), ("brokerInterceptors", &[]), ("clientLibraryVersionCheckEnabled", OFF),
+    ("clusterMigrationAutoResourceCreation", OFF), ("clusterMigrationCheckDurationSeconds", NO_LIMIT),
+    ("configurationMetadataSyncEventTopic", &[]), ("enablePackagesManagement", OFF), ("enableShadowTopics", OFF),
+    ("entryFilterNames", &[]), ("exposeBundlesMetricsInPrometheus", OFF), ("exposeCustomTopicMetricLabelsEnabled", OFF),
+    ("exposeManagedCursorMetricsInPrometheus", OFF), ("exposingBrokerEntryMetadataToClientEnabled", OFF),
+    ("failureDomainsEnabled", OFF), ("functionsWorkerEnabled", OFF), ("haProxyProtocolEnabled", OFF),
+    ("httpRequestsFailOnUnknownPropertiesEnabled", OFF), ("managedLedgerOffloadDriver", &[]), ("messagingProtocols", &[]),
+    ("metadataSyncEventTopic", &[]), ("preferLaterVersions", OFF), ("resourceUsageTransportClassName", &[]),
+    ("splitTopicAndPartitionLabelInPrometheus", OFF), ("strictTopicNameEnabled", OFF),
+    ("strictlyVerifySubscriptionName", OFF), ("topicFactoryClassName", &[]), ("transactionCoordinatorEnabled", OFF),
+    ("webServiceHaProxyProtocolEnabled", OFF), ("webServiceTrustXForwardedFor", OFF), ("webSocketServiceEnabled", OFF),
+    // Other stores of metadata.
+    ("configurationMetadataStoreUrl", &[]), ("configurationStoreServers", &[]), ("globalZookeeperServers", &[]),
+    ("zookeeperServers", &[]), ("zooKeeperOperationTimeoutSeconds", &["-1", "30"]),
+    ("zooKeeperSessionTimeoutMillis", &["-1", "30000"]),
+    // Limits that Geminga lacks.
+    ("brokerPublisherThrottlingMaxByteRate", NO_LIMIT), ("brokerPublisherThrottlingMaxMessageRate", NO_LIMIT),
+    ("dispatchThrottlingOnBatchMessageEnabled", OFF), ("dispatchThrottlingRateInByte", NO_LIMIT),
+    ("dispatchThrottlingRateInMsg", NO_LIMIT), ("dispatchThrottlingRateRelativeToPublishRate", OFF),
+    ("httpRequestsLimitEnabled", OFF), ("maxSameAddressConsumersPerTopic", NO_LIMIT),
+    ("maxSameAddressProducersPerTopic", NO_LIMIT), ("maxUnackedMessagesPerBroker", NO_LIMIT),
+    // What Geminga cannot switch off.
+    ("acknowledgmentAtBatchIndexLevelEnabled", ON), ("dispatchThrottlingOnNonBacklogConsumerEnabled", ON),
+    ("exposePublisherStats", ON), ("journalSyncData", ON), ("loadBalancerSheddingEnabled", ON),
+    ("subscriptionKeySharedEnable", ON), ("subscriptionRedeliveryTrackerEnabled", ON), ("topicLevelPoliciesEnabled", ON),
+    // Security. Those whose absence would leave something open are refused in `refusal`.
+    ("athenzDomainNames", &[]), ("brokerClientCertificateFilePath", &[]), ("brokerClientKeyFilePath", &[]),
+    ("brokerClientTlsCiphers", &[]), ("brokerClientTlsEnabledWithKeyStore", OFF), ("brokerClientTlsFactoryClassName", &[]),
+    ("brokerClientTlsKeyStore", &[]), ("brokerClientTlsKeyStorePassword", &[]), ("brokerClientTlsProtocols", &[]),
+    ("brokerClientTlsTrustStore", &[]), ("brokerClientTlsTrustStorePassword", &[]), ("tlsAllowInsecureConnection", OFF),
+    ("tlsKeyStore", &[]), ("tlsKeyStorePassword", &[]), ("tlsTrustStore", &[]), ("tlsTrustStorePassword", &[]),
+];
+
+const ON: &[&str] = &["true"];
+const OFF: &[&str] = &["false"];
+const NO_LIMIT: &[&str] = &["0", "-1"];
+
+/// The settings that `refusal` looks at. With any value that it lets pass, they ask for nothing.
+pub(crate) const SECURITY_KEYS: [&str; 9] = [
+    "authenticationRoleLoggingAnonymizer",
+    "authorizationProvider",
+    "encryptionRequireOnProducer",
+    "proxyRoles",
+    "sslFactoryPlugin",
+    "tlsEnabled",
+    "tlsEnabledWithKeyStore",
+    "tlsFactoryClassName",
+    "tokenSettingPrefix",
+];
+
+/// How the other keys start. They tune parts that Geminga does not have, or a feature that a key above switches on.
+const TUNING_PREFIXES: &str = "
+    activeConsumerFailover additionalServlet allowLoopback allowOverrideEntryFilters authParams authPlugin
+    authenticateOriginalAuthData bookkeeper brokerClient brokerDeduplicationEntries brokerDeduplicationSnapshot
+    brokerInterceptorsDirectory brokerReplication brokerServiceCompaction cacheEviction compactionService
+    configurationStoreConfig connectionLiveness createTopicToRemote dbStorage defaultNamespaceBundleSplit
+    defaultNumberOfSystem delayedDelivery disableBrokerInterceptors disableHttpDebugMethods diskUsage dispatchRateLimiter
+    dispatchThrottlingForFiltered dispatchThrottlingRatePerReplicator dispatcher enableBrokerTopicListWatcher
+    enableBusyWait enableNamespaceIsolation enableReplicatedSubscriptions enableRunBookie entryFiltersDirectory
+    exposeManagedLedger exposePrecise exposeSubscriptionBacklog fileSystem flowOrQps flushInterval functionsWorker
+    gcWaitTime gcsManagedLedger healthCheckMetrics httpMaxResponse httpRequestsMax httpServer inflightSasl
+    isDelayedDelivery isRunningStandalone journal jvmGC keySharedLookAheadMsg keySharedUnblocking kinitCommand
+    lazyCursorRecovery ledgerStorage listeningInterface loadBalance loadManager lookupProperty lowerBoundaryShedding
+    managedCursor managedLedger maxActiveTransactions maxConcurrentNonPersistent maxConcurrentTopicLoad maxInflightSasl
+    maxMessagePublishBuffer maxPendingPublish maxSecondsToClear maxTopicListInFlight
+    maxUnackedMessagesPerSubscriptionOnBroker maxUnload metadataStoreAllow metadataStoreBatching metadataStoreCache
+    metadataStoreConfig metadataStoreSerDes metricsBuffer metricsServlet minUnload namespaceBundleUnloading
+    narExtraction netty offloaders packages persistentUnacked precise protocolHandler pulsarChannel pulsarResources
+    replicat resourceUsage s3ManagedLedger saslJaas scalableTopic schemaJson schemaLedger schemaRegistry skipBrokerShutdown
+    sslFactoryPluginParams statsUpdate statusFilePath strictAuthMethod strictBookie subscriptionBacklogScan
+    subscriptionKeyShared supportedNamespaceBundle systemTopic tlsFactoryConfig tlsHostnameVerification
+    topicBundleAssignment topicFencing topicLoad topicNameCache topicOrdered topicPolic topicsPatternRegex transaction
+    triggerOffload unblockStuck useSeparateThreadPool webServiceLog webSocket zookeeper";
+
+/// How the other keys end. They size Java's thread pools, choose its providers, or time Pulsar's periodic checks.
+const TUNING_SUFFIXES: &str = "
+    CheckIntervalInMinutes CheckIntervalInSeconds InactiveFrequencyInSeconds ThreadPoolSize Threads
+    ThreadsForNonPersistentTopic ThrottlingTickTimeMillis StoreType jcaProvider jsseProvider tlsProvider";
+
+fn is_key(key: &str, folded_key: &str) -> bool {
+    folded(key).eq(folded_key.chars())
+}
+
+/// Whether the value of a key that is listed here by name asks for something. Gives `None` for any other key.
+pub(crate) fn asks_for_something(folded_key: &str, value: &str) -> Option<bool> {
+    if let Some((_, neutral)) = REQUESTS.iter().find(|(key, _)| is_key(key, folded_key)) {
+        let is_same = |one: &&str| *one == value || bool::parse(one).is_ok_and(|one| bool::parse(value) == Ok(one));
+        return Some(!value.is_empty() && !neutral.iter().any(is_same));
+    }
+    if is_key("subscriptionTypesEnabled", folded_key) {
+        let types = ["Exclusive", "Shared", "Failover", "Key_Shared"];
+        let is_enabled = |name| value.split(',').any(|enabled| enabled.trim() == name);
+        return Some(!value.is_empty() && !types.into_iter().all(is_enabled));
+    }
+    SECURITY_KEYS.iter().any(|key| is_key(key, folded_key)).then_some(false)
+}
+
+/// Whether a key only tunes Pulsar's insides, so that no value of it asks for anything.
+pub(crate) fn is_tuning(folded_key: &str) -> bool {
+    TUNING_PREFIXES.split_whitespace().any(|start| folded_key.starts_with(&start.to_ascii_lowercase()))
+        || TUNING_SUFFIXES.split_whitespace().any(|end| folded_key.ends_with(&end.to_ascii_lowercase()))
+}
+
+/// Why a setting of Pulsar's that Geminga lacks must stop the start: ignoring it would leave open what it closes.
+pub(crate) fn refusal(folded_key: &str, value: &str, settings: &Settings) -> Option<&'static str> {
+    if value.is_empty() {
+        return None;
+    }
+    let is_on = bool::parse(value) != Ok(false);
+    let (is_asked, problem) = match folded_key {
+        "tlsenabled" => (is_on && !settings.has_tls(), "set brokerServicePortTls and webServicePortTls to turn TLS on"),
+        "tlsenabledwithkeystore" => {
+            (is_on, "Java key stores are not supported; give PEM files in tlsCertificateFilePath and tlsKeyFilePath")
+        }
+        "tlsfactoryclassname" => (!value.eq_ignore_ascii_case("default"), "TLS plug-ins are not supported"),
+        "sslfactoryplugin" => (!value.ends_with(".DefaultPulsarSslFactory"), "TLS plug-ins are not supported"),
+        "authorizationprovider" => (
+            value != "org.apache.pulsar.broker.authorization.PulsarAuthorizationProvider",
+            "only PulsarAuthorizationProvider is supported",
+        ),
+        "proxyroles" => (settings.authentication_enabled, "authorising the clients behind a proxy is not supported"),
+        "encryptionrequireonproducer" => (is_on, "requiring end-to-end encryption is not supported"),
+        "authenticationrolelogginganonymizer" => (!value.eq_ignore_ascii_case("none"), "roles are logged as they are"),
+        "tokensettingprefix" => (true, "prefixed token settings are not supported; use the plain keys"),
+        _ => return None,
+    };
+    is_asked.then_some(problem)
+}

@@ -1,0 +1,27 @@
+use crate::load;
+
+#[test]
+fn a_key_of_pulsars_is_named_only_if_its_value_asks_for_something() {
+    let cases = [
+        ("functionsWorkerEnabled", "False", "true"),
+        ("maxSameAddressProducersPerTopic", "0", "5"),
+        ("brokerInterceptors", "", "audit"),
+        ("bindAddresses", "", "outside:pulsar://0.0.0.0:16650"),
+        ("managedLedgerOffloadDriver", "", "aws-s3"),
+        ("subscriptionKeySharedEnable", "true", "false"),
+        ("subscriptionTypesEnabled", "Shared, Exclusive,Key_Shared,Failover", "Shared"),
+    ];
+    for (key, neutral, asking) in cases {
+        assert_eq!(load(format!("{key}={neutral}")).unwrap().warning(), None);
+        let warning = load(format!("{key}={asking}")).unwrap().warning().unwrap();
+        assert!(warning.ends_with(&format!(": {key}")), "{warning}");
+    }
+}
+
+#[test]
+fn keys_that_tune_pulsars_insides_are_not_named_but_unknown_ones_and_typos_are() {
+    let tuning = "managedLedgerDefaultAckQuorum=3\nbookkeeperClientTimeoutInSeconds=5\nnumHttpServerThreads=9\ntlsKeyStoreType=JKS";
+    assert_eq!(load(tuning).unwrap().warning(), None);
+    let warning = load("colour=red\nloadBalancerEnabld=false").unwrap().warning().unwrap();
+    assert!(warning.ends_with("loadBalancerEnabld (did you mean loadBalancerEnabled?), colour"), "{warning}");
+}
