@@ -4,6 +4,8 @@
 //! use is told to the budget with [`Budget::charge`], which makes the others wait for it. A cache watches
 //! [`Budget::used`] and [`Budget::is_contended`], and lets go.
 
+pub mod descriptors;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 

@@ -10,7 +10,7 @@ use topic::{AccessMode, ConsumerRequest, Position, ProducerRequest, Properties, 
 
 use crate::connection::Connection;
 use crate::end::Refusal;
-use crate::request::{Asked, Done, Outcome, authorize};
+use crate::request::{Done, Outcome, RequestInfo, authorize};
 use crate::rules::SCALABLE_TOPICS;
 use crate::schemas;
 use crate::serve::Shared;
@@ -26,8 +26,10 @@ pub(crate) async fn producer(
     name: TopicName,
 ) -> Result<Outcome, Refusal> {
     let mut request = ProducerRequest::default();
-    (request.request_id, request.producer_id) = (body.request_id, body.producer_id);
-    (request.epoch, request.topic_epoch) = (body.epoch(), body.topic_epoch);
+    request.request_id = body.request_id;
+    request.producer_id = body.producer_id;
+    request.epoch = body.epoch();
+    request.topic_epoch = body.topic_epoch;
     request.name_is_generated = !body.user_provided_producer_name();
     request.access_mode = match known("access mode", body.producer_access_mode.unwrap_or(0))? {
         ProducerAccessMode::Shared => AccessMode::Shared,
@@ -59,8 +61,10 @@ pub(crate) async fn consumer(shared: &Shared, body: command::Subscribe, name: To
     };
     let create = body.force_topic_creation();
     let mut request = ConsumerRequest::new(body.request_id, body.consumer_id, String::new(), kind);
-    (request.priority, request.durable) = (body.priority_level(), body.durable());
-    (request.read_compacted, request.epoch) = (body.read_compacted(), body.consumer_epoch);
+    request.priority = body.priority_level();
+    request.durable = body.durable();
+    request.read_compacted = body.read_compacted();
+    request.epoch = body.consumer_epoch;
     request.initial_position = match known("initial position", body.initial_position.unwrap_or(0))? {
         InitialPosition::Latest => Position::Latest,
         InitialPosition::Earliest => Position::Earliest,
@@ -77,6 +81,7 @@ pub(crate) async fn consumer(shared: &Shared, body: command::Subscribe, name: To
     if let (topic::Kind::KeyShared | topic::Kind::Exclusive, Some(options)) = (kind, body.key_shared_meta) {
         key_shared(&mut request, &options)?;
     }
+    request.auto_consume = schemas::is_auto_consume(body.schema.as_ref());
     let schema = schemas::from_wire(body.schema)?;
     let topic = shared.cluster.topic(&name, create).await?;
     schemas::for_consumer(shared, &topic, schema).await?;
@@ -101,12 +106,13 @@ fn key_shared(request: &mut ConsumerRequest, options: &KeySharedMeta) -> Result<
     Ok(())
 }
 
+/// Decodes the number of an enum's value, or refuses it.
 pub(crate) fn known<T: TryFrom<i32>>(what: &str, number: i32) -> Result<T, Refusal> {
     T::try_from(number)
         .map_err(|_| Refusal::not_allowed(format!("The {what} {number} is not supported by this broker")))
 }
 
-/// A blank name is none.
+/// Checks the length of a name. A blank name counts as no name.
 fn optional_name(what: &str, name: Option<String>) -> Result<Option<String>, Refusal> {
     match name.as_ref().map_or(0, String::len) {
         0..=NAME_BYTES_MAX => Ok(name.filter(|name| !name.trim().is_empty())),
@@ -157,20 +163,21 @@ impl Connection {
     }
 
     pub(crate) fn attach_producer(&mut self, topic: &Topic, request: ProducerRequest) -> Result<(), Refusal> {
-        self.check_again(Operation::Produce(topic.name()))?;
+        self.check_still_allowed(Operation::Produce(topic.name()))?;
         self.producers.open(request.producer_id, Producing::new(topic.attach_producer(&self.client, request)));
         Ok(())
     }
 
     pub(crate) fn attach_consumer(&mut self, topic: &Topic, request: ConsumerRequest) -> Result<(), Refusal> {
-        self.check_again(Operation::Consume(topic.name(), Some(&request.subscription)))?;
-        let (id, subscription) = (request.consumer_id, request.subscription.clone());
+        self.check_still_allowed(Operation::Consume(topic.name(), Some(&request.subscription)))?;
+        let id = request.consumer_id;
+        let subscription = request.subscription.clone();
         self.consumers.open(id, Consuming::new(topic.attach_consumer(&self.client, request), subscription));
         Ok(())
     }
 
     /// A revocation disconnects those who are attached, so it would miss one whose topic was still loading.
-    fn check_again(&self, operation: Operation<'_>) -> Result<(), Refusal> {
+    fn check_still_allowed(&self, operation: Operation<'_>) -> Result<(), Refusal> {
         let allowed = self.shared.cluster.allows(&self.session.identity.role, operation);
         allowed.then_some(()).ok_or_else(|| Refusal::new(ServerError::AuthorizationError, "The grant was revoked"))
     }
@@ -180,14 +187,14 @@ impl Connection {
             Command::CloseProducer(body) => match self.producers.remove(body.producer_id) {
                 Some(Producing { producer, .. }) => {
                     let topic = producer.topic().clone();
-                    self.in_order(&topic, || producer.close(body.request_id));
+                    self.after_batch(&topic, || producer.close(body.request_id));
                 }
                 None => self.succeed(body.request_id),
             },
             Command::CloseConsumer(body) => match self.consumers.remove(body.consumer_id) {
                 Some(Consuming { consumer, .. }) => {
                     let topic = consumer.topic().clone();
-                    self.in_order(&topic, || consumer.close(body.request_id));
+                    self.after_batch(&topic, || consumer.close(body.request_id));
                 }
                 None => self.succeed(body.request_id),
             },
@@ -196,17 +203,19 @@ impl Connection {
                 self.succeed(body.request_id);
             }
             Command::Unsubscribe(body) => {
-                self.ask(body.consumer_id, body.request_id, |consumer| {
+                self.ask_consumer(body.consumer_id, body.request_id, |consumer| {
                     consumer.unsubscribe(body.request_id, body.force())
                 });
             }
             Command::GetLastMessageId(body) => {
-                self.ask(body.consumer_id, body.request_id, |consumer| consumer.last_message_id(body.request_id));
+                self.ask_consumer(body.consumer_id, body.request_id, |consumer| {
+                    consumer.last_message_id(body.request_id)
+                });
             }
             Command::Seek(body) => match seek_position(&body, self.shared.settings.max_messages_per_batch) {
-                Ok(position) => {
-                    self.ask(body.consumer_id, body.request_id, |consumer| consumer.seek(body.request_id, position))
-                }
+                Ok(position) => self.ask_consumer(body.consumer_id, body.request_id, |consumer| {
+                    consumer.seek(body.request_id, position)
+                }),
                 Err(refusal) => self.refuse(Kind::Seek, body.request_id, refusal),
             },
             Command::ConsumerStats(body) => {
@@ -222,13 +231,14 @@ impl Connection {
         self.client.outbox.write(|out| reply::success(out, request_id));
     }
 
-    fn in_order(&mut self, topic: &Topic, request: impl FnOnce()) {
+    /// Sends a request to a topic after the messages and acks that came before it on the socket.
+    fn after_batch(&mut self, topic: &Topic, request: impl FnOnce()) {
         self.batches.submit_one(topic, &self.intake);
         request();
         self.batches.count_request(topic);
     }
 
-    fn ask(&mut self, consumer_id: u64, request_id: u64, request: impl FnOnce(&topic::Consumer)) {
+    fn ask_consumer(&mut self, consumer_id: u64, request_id: u64, request: impl FnOnce(&topic::Consumer)) {
         let Some(Consuming { consumer, .. }) = self.consumers.live(consumer_id) else {
             return self.refuse(Kind::Error, request_id, no_consumer(consumer_id));
         };
@@ -239,13 +249,15 @@ impl Connection {
 
     fn consumer_stats(&mut self, body: &command::ConsumerStats) -> Result<(), Refusal> {
         self.pending.check_room()?;
-        let (consumer_id, request_id) = (body.consumer_id, body.request_id);
+        let consumer_id = body.consumer_id;
+        let request_id = body.request_id;
         let consumer = &self.consumers.live(consumer_id).ok_or_else(|| no_consumer(consumer_id))?.consumer;
         self.batches.submit_one(consumer.topic(), &self.intake);
-        let (stats, asked) = (consumer.stats(), Asked { kind: Kind::ConsumerStats, request_id, slot: None });
+        let stats = consumer.stats();
+        let info = RequestInfo { kind: Kind::ConsumerStats, request_id, slot: None };
         self.pending.push(0, async move {
             let reply = stats.await.map(|(stats, kind, backlog)| stats_reply(request_id, stats, kind, backlog));
-            Done::Request(asked, reply.map(|reply| Outcome::Reply(reply).into()).map_err(|_| no_consumer(consumer_id)))
+            Done::Request(info, reply.map(|reply| Outcome::Reply(reply).into()).map_err(|_| no_consumer(consumer_id)))
         });
         Ok(())
     }

@@ -14,27 +14,33 @@ struct Open {
     requests: usize,
 }
 
-/// One batch for each topic that the read in hand has something for.
+/// One batch for each topic that the current read has something for.
 #[derive(Default)]
 pub(crate) struct Batches {
     open: Vec<Open>,
-    /// By the topic's identity, which no client chooses.
+    /// The index in `open`, by the topic's identity. No client chooses that, so a fast hash is safe.
     places: FxHashMap<usize, usize>,
     /// How many topics the last hand-over had, as a guess at how this read is shared.
     topics_before: usize,
-    /// How much the read in hand had left at its first send.
+    /// How much the current read had left at its first send.
     send_bytes: usize,
 }
 
 impl Batches {
-    /// The topic's batch. `hint` is the caller's memory of its place, which saves the look-up. A new batch has room for
-    /// its likely share of `unread` bytes, in frames of `frame_bytes`.
+    /// Gives the topic's batch. The caller keeps `batch_index` between calls, which saves the look-up. A new batch has
+    /// room for its likely share of `unread` bytes, in frames of `frame_bytes`.
     #[inline]
-    pub(crate) fn of(&mut self, topic: &Topic, hint: &mut usize, unread: usize, frame_bytes: usize) -> &mut Batch {
-        if self.open.get(*hint).is_none_or(|open| open.topic != *topic) {
-            *hint = self.place(topic, unread, frame_bytes);
+    pub(crate) fn of(
+        &mut self,
+        topic: &Topic,
+        batch_index: &mut usize,
+        unread: usize,
+        frame_bytes: usize,
+    ) -> &mut Batch {
+        if self.open.get(*batch_index).is_none_or(|open| open.topic != *topic) {
+            *batch_index = self.place(topic, unread, frame_bytes);
         }
-        &mut self.open[*hint].batch
+        &mut self.open[*batch_index].batch
     }
 
     fn place(&mut self, topic: &Topic, unread: usize, frame_bytes: usize) -> usize {
@@ -68,7 +74,8 @@ impl Batches {
 
     /// Hands over every batch.
     pub(crate) fn submit(&mut self, intake: &Intake) {
-        (self.topics_before, self.send_bytes) = (self.open.len(), 0);
+        self.topics_before = self.open.len();
+        self.send_bytes = 0;
         self.places.clear();
         for Open { topic, batch, requests } in self.open.drain(..) {
             if !batch.is_empty() || requests > 0 {

@@ -27,7 +27,7 @@ use crate::watch::Watcher;
 const FIELDS_MAX: usize = 100_000;
 /// About what one decoded field takes.
 const FIELD_BYTES: usize = 48;
-/// After a read this large, the topics that it fed get their turn while its bytes are still in the cache.
+/// After a read this large, the task yields, so that the topics that it fed run while its bytes are still in the cache.
 const YIELD_BYTES: usize = 32 << 10;
 
 /// Why the next frame is left unserved, and nothing more is read, until this time at the latest.
@@ -91,7 +91,8 @@ impl Connection {
         socket: &mut (impl AsyncRead + Unpin),
         stop: &CancellationToken,
     ) -> Result<std::convert::Infallible, End> {
-        let (mut timer, mut stopped) = (pin!(sleep_until(self.check_times()?)), pin!(stop.cancelled()));
+        let mut timer = pin!(sleep_until(self.check_times()?));
+        let mut stopped = pin!(stop.cancelled());
         // Frames may have come along with the handshake.
         let mut event = Event::Resume;
         loop {
@@ -117,7 +118,8 @@ impl Connection {
                 Event::Timer => timer.as_mut().reset(self.check_times()?),
             }
             self.intake.other_bytes = self.pending.bytes();
-            let (intake, stall) = (&mut self.intake, self.stall);
+            let intake = &mut self.intake;
+            let stall = self.stall;
             let next = async {
                 let Some(Stall::Rate(until) | Stall::Requests(until)) = stall else {
                     return intake.read(socket).await.map(Event::Read);
@@ -136,9 +138,10 @@ impl Connection {
         }
     }
 
-    /// Keep-alive and expiry. Gives the time to look again.
+    /// Checks the keep-alive and the expiry of the credentials, and gives the time to check again.
     fn check_times(&mut self) -> Result<Instant, End> {
-        let (now, interval) = (Instant::now(), Duration::from_secs(self.shared.settings.keep_alive_interval_seconds));
+        let now = Instant::now();
+        let interval = Duration::from_secs(self.shared.settings.keep_alive_interval_seconds);
         let mut next = now + Duration::from_secs(3600);
         if !interval.is_zero() {
             // A client that we are not listening to is pinged as well, so that it does not give up on us.

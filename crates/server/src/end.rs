@@ -36,7 +36,7 @@ impl From<FrameError> for End {
 }
 
 /// What a client is told when it is refused.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Refusal {
     pub(crate) code: ServerError,
     pub(crate) text: String,
@@ -48,7 +48,7 @@ impl Refusal {
         Self { code, text: text.into() }
     }
 
-    /// No client tries again after this one.
+    /// A refusal after which no client tries again.
     pub(crate) fn not_allowed(text: impl Into<String>) -> Self {
         Self::new(ServerError::NotAllowedError, text)
     }

@@ -62,12 +62,14 @@ impl Input {
     pub(crate) fn keep(&mut self, chunk: Chunk, served: usize) {
         let rest = &chunk.bytes()[served..];
         if chunk.borrowed || rest.len() < chunk.end / 2 {
-            (self.held, self.start) = (rest.to_vec(), 0);
+            self.held = rest.to_vec();
+            self.start = 0;
             if chunk.borrowed {
                 SCRATCH.set(chunk.buffer);
             }
         } else {
-            (self.held, self.start) = (chunk.buffer, chunk.start + served);
+            self.held = chunk.buffer;
+            self.start = chunk.start + served;
         }
     }
 
@@ -82,7 +84,8 @@ impl Input {
             ready!(self.poll_large(context, socket, size))?;
             return Poll::Ready(Ok(self.take()));
         }
-        let (mut buffer, held) = (SCRATCH.take(), &self.held[self.start..]);
+        let mut buffer = SCRATCH.take();
+        let held = &self.held[self.start..];
         buffer.resize(LARGE_BYTES + READ_BYTES, 0);
         match fill(context, socket, &mut buffer[held.len()..][..bytes_max]) {
             Poll::Ready(Ok(read)) => {
@@ -144,8 +147,11 @@ mod tests {
         let frame = |size: &usize| [&(*size as u32).to_be_bytes()[..], &vec![*size as u8; *size]].concat();
         let frames: Vec<_> = sizes.iter().map(frame).collect();
         for bytes_max in [777, 16 << 10, READ_BYTES] {
-            let (stream, mut input, mut seen) = (frames.concat(), Input::default(), Vec::new());
-            let (mut socket, mut context) = (&stream[..], Context::from_waker(Waker::noop()));
+            let stream = frames.concat();
+            let mut input = Input::default();
+            let mut seen = Vec::new();
+            let mut socket = &stream[..];
+            let mut context = Context::from_waker(Waker::noop());
             while let Poll::Ready(Ok(chunk)) = input.poll_read(&mut context, &mut socket, bytes_max) {
                 let mut rest = chunk.bytes();
                 while let Some(size) = Frame::size(rest, usize::MAX).unwrap().filter(|size| *size <= rest.len()) {

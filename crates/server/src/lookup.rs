@@ -51,8 +51,13 @@ pub(crate) async fn topics(
     body: command::GetTopicsOfNamespace,
     namespace: NamespaceName,
 ) -> Result<Outcome, Refusal> {
-    let (_permit, mode) = (permit(shared)?, known("list mode", body.mode.unwrap_or(0))?);
-    let mut names = shared.cluster.topics(&namespace).await?;
+    let _permit = permit(shared)?;
+    let mode = known("list mode", body.mode.unwrap_or(0))?;
+    let mut names = match shared.cluster.topics(&namespace).await {
+        // A pattern subscription may start before its namespace exists, and clients retry an error until they time out.
+        Err(error) if error.kind() == cluster::ErrorKind::NotFound => Vec::new(),
+        listed => listed?,
+    };
     // A client applies its pattern itself to a list that is not filtered, so one that we cannot use is no error.
     let pattern = body.topics_pattern.and_then(|pattern| Pattern::new(&pattern, &shared.settings).ok());
     names.retain(|name| {

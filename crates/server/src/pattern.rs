@@ -6,11 +6,16 @@ use settings::Settings;
 
 use crate::end::Refusal;
 
-/// The most memory that a compiled pattern may take. Matching takes time linear in the name, whatever the pattern.
-const COMPILED_BYTES_MAX: usize = 1 << 20;
+/// The sizes that a compiled pattern is tried in, since the regex crate does not tell how large one is. A pattern that
+/// fits none is refused. Matching takes time linear in the name, whatever the pattern.
+const COMPILED_BYTES: [usize; 4] = [4 << 10, 16 << 10, 128 << 10, 1 << 20];
 
 /// Matches a whole name, without its domain or its partition.
-pub(crate) struct Pattern(Regex);
+pub(crate) struct Pattern {
+    regex: Regex,
+    /// About how much memory it takes, with the caches that matching fills.
+    pub(crate) memory_bytes: usize,
+}
 
 impl Pattern {
     pub(crate) fn new(pattern: &str, settings: &Settings) -> Result<Self, Refusal> {
@@ -23,12 +28,17 @@ impl Pattern {
         let pattern = unquote(pattern);
         let pattern = pattern.split_once("://").map_or(&*pattern, |(_, rest)| rest);
         let mut builder = RegexBuilder::new(&format!("^(?:{pattern})$"));
-        let built = builder.size_limit(COMPILED_BYTES_MAX).dfa_size_limit(COMPILED_BYTES_MAX / 4).build();
-        built.map(Self).map_err(|error| Refusal::not_allowed(format!("The pattern cannot be used: {error}")))
+        let mut build = |bytes: usize| {
+            let regex = builder.size_limit(bytes).dfa_size_limit(bytes).build()?;
+            Ok(Self { regex, memory_bytes: 4 * bytes })
+        };
+        let [smaller @ .., largest] = COMPILED_BYTES;
+        let built = smaller.into_iter().find_map(|bytes| build(bytes).ok()).map_or_else(|| build(largest), Ok);
+        built.map_err(|error: regex::Error| Refusal::not_allowed(format!("The pattern cannot be used: {error}")))
     }
 
     pub(crate) fn matches(&self, name: &TopicName) -> bool {
-        name.base().as_str().split_once("://").is_some_and(|(_, path)| self.0.is_match(path))
+        name.base().as_str().split_once("://").is_some_and(|(_, path)| self.regex.is_match(path))
     }
 }
 
@@ -50,7 +60,7 @@ fn unquote(mut pattern: &str) -> String {
     plain + pattern
 }
 
-/// As Pulsar's: the CRC-32C of the sorted names between commas, in hexadecimal with the low byte first.
+/// The hash is Pulsar's: the CRC-32C of the sorted names between commas, in hexadecimal with the low byte first.
 pub(crate) fn hash<'a>(sorted: impl IntoIterator<Item = &'a TopicName>) -> String {
     let add = |sum, (index, name): (usize, &TopicName)| {
         crc32c::crc32c_append(if index > 0 { crc32c::crc32c_append(sum, b",") } else { sum }, name.as_str().as_bytes())

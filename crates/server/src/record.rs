@@ -84,7 +84,8 @@ fn batch_count(count: i32, metadata: &Metadata<'_>, payload: &[u8], settings: &S
 }
 
 fn chunk(metadata: &Metadata<'_>) -> Result<Chunk, Refusal> {
-    let (index, count) = (metadata.chunk_index, metadata.chunk_count);
+    let index = metadata.chunk_index;
+    let count = metadata.chunk_count;
     match metadata.uuid {
         Some(uuid) if (0..count).contains(&index) => {
             Ok(Chunk { message: fnv1a(uuid), index: index.unsigned_abs(), count: count.unsigned_abs() })
@@ -148,7 +149,8 @@ mod tests {
     fn a_chunks_identity_is_fixed_for_good() {
         let chunk = |index| {
             let set = |metadata: &mut MessageMetadata| {
-                (metadata.uuid, metadata.num_chunks_from_msg) = (Some("a".into()), Some(2));
+                metadata.uuid = Some("a".into());
+                metadata.num_chunks_from_msg = Some(2);
                 metadata.chunk_id = Some(index);
             };
             check(set, b"x").map(|record| record.chunk)

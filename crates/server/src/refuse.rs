@@ -7,7 +7,9 @@ use crate::end::Refusal;
 
 /// The reply that refuses request `id`, if such a request is answered at all.
 pub(crate) fn refusal(kind: Kind, id: u64, Refusal { code, text }: Refusal) -> Option<Command> {
-    let (request_id, error, message) = (id, Some(code.into()), Some(text));
+    let request_id = id;
+    let error = Some(code.into());
+    let message = Some(text);
     Some(match kind {
         Kind::Lookup => {
             let response = Some(LookupType::Failed.into());

@@ -24,11 +24,11 @@ const PENDING_BYTES_MAX: usize = 8 << 20;
 /// About what a pending request takes besides its command.
 const OVERHEAD_BYTES: usize = 4 << 10;
 /// How long a connection at its limit waits for one request to end before it refuses further ones.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STALL_TIME_MAX: Duration = Duration::from_secs(2);
 
 /// What a request names, as its client wrote it.
 pub(crate) struct Subject<'a> {
-    request_id: u64,
+    pub(crate) request_id: u64,
     name: &'a str,
     subscription: Option<&'a str>,
     /// The id of the producer, consumer or watcher that it makes.
@@ -53,18 +53,18 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// What the sender was found to have a right on.
+/// The topic or namespace that a request is authorised for.
 enum Target {
     Topic(TopicName),
     Namespace(NamespaceName),
 }
 
-/// Which request an outcome is of.
+/// Names the request that an outcome belongs to.
 #[derive(Clone, Copy)]
-pub(crate) struct Asked {
+pub(crate) struct RequestInfo {
     pub(crate) kind: Kind,
     pub(crate) request_id: u64,
-    /// The slot that it holds, and its ticket for it.
+    /// The id of the slot that it has claimed, and the number that tells this claim from later ones.
     pub(crate) slot: Option<(u64, u64)>,
 }
 
@@ -77,7 +77,7 @@ pub(crate) enum Outcome {
 }
 
 pub(crate) enum Done {
-    Request(Asked, Result<Box<Outcome>, Refusal>),
+    Request(RequestInfo, Result<Box<Outcome>, Refusal>),
     Refreshed(Result<Identity, auth::Refusal>),
 }
 
@@ -87,7 +87,7 @@ pub(crate) struct Pending {
     count_max: usize,
     bytes: usize,
     tickets: u64,
-    /// It has been full for too long.
+    /// Whether it has been full for longer than a request is made to wait.
     pub(crate) overdue: bool,
 }
 
@@ -108,7 +108,8 @@ impl Pending {
 
     pub(crate) async fn next(&mut self) -> Option<Done> {
         let (done, bytes) = self.futures.next().await?;
-        (self.bytes, self.overdue) = (self.bytes - bytes, false);
+        self.bytes -= bytes;
+        self.overdue = false;
         Some(done)
     }
 
@@ -117,9 +118,9 @@ impl Pending {
         count >= self.count_max || self.bytes - count * OVERHEAD_BYTES >= PENDING_BYTES_MAX
     }
 
-    /// Until when one more request should wait. Several clients fail for good on a refusal, so a burst is only slowed.
+    /// Gives the time until which one more request should wait. Several clients fail for good on a refusal, so a burst is only slowed.
     pub(crate) fn stall(&self) -> Option<Instant> {
-        (self.is_full() && !self.overdue).then(|| Instant::now() + PATIENCE)
+        (self.is_full() && !self.overdue).then(|| Instant::now() + STALL_TIME_MAX)
     }
 
     pub(crate) fn check_room(&self) -> Result<(), Refusal> {
@@ -139,19 +140,20 @@ impl Connection {
             return;
         }
         self.pending.tickets += 1;
-        let asked = Asked { kind: command.kind(), request_id, slot: slot.map(|id| (id, self.pending.tickets)) };
-        if let Err(refusal) = self.pending.check_room().and_then(|()| self.claim(asked)) {
-            return self.refuse(asked.kind, request_id, refusal);
+        let info = RequestInfo { kind: command.kind(), request_id, slot: slot.map(|id| (id, self.pending.tickets)) };
+        if let Err(refusal) = self.pending.check_room().and_then(|()| self.claim(info)) {
+            return self.refuse(info.kind, request_id, refusal);
         }
-        let (shared, role) = (self.shared.clone(), self.session.identity.role.clone());
-        self.pending.push(bytes, async move {
-            Done::Request(asked, serve(&shared, &role, right, command).await.map(Box::new))
-        });
+        let shared = self.shared.clone();
+        let role = self.session.identity.role.clone();
+        self.pending
+            .push(bytes, async move { Done::Request(info, serve(&shared, &role, right, command).await.map(Box::new)) });
     }
 
-    fn claim(&mut self, asked: Asked) -> Result<(), Refusal> {
-        let (Some((id, ticket)), settings) = (asked.slot, &self.shared.settings) else { return Ok(()) };
-        match asked.kind {
+    fn claim(&mut self, info: RequestInfo) -> Result<(), Refusal> {
+        let Some((id, ticket)) = info.slot else { return Ok(()) };
+        let settings = &self.shared.settings;
+        match info.kind {
             Kind::Producer => self.producers.claim(
                 id,
                 ticket,
@@ -168,8 +170,8 @@ impl Connection {
         }
     }
 
-    fn release(&mut self, asked: Asked) -> bool {
-        asked.slot.is_none_or(|(id, ticket)| match asked.kind {
+    fn release(&mut self, info: RequestInfo) -> bool {
+        info.slot.is_none_or(|(id, ticket)| match info.kind {
             Kind::Producer => self.producers.release(id, ticket),
             Kind::Subscribe => self.consumers.release(id, ticket),
             _ => self.watchers.release(id, ticket),
@@ -178,23 +180,23 @@ impl Connection {
 
     pub(crate) fn finish(&mut self, done: Done) -> Result<(), End> {
         match done {
-            Done::Request(asked, outcome) => {
-                if let Err(refusal) = self.conclude(asked, outcome) {
-                    self.refuse(asked.kind, asked.request_id, refusal);
+            Done::Request(info, outcome) => {
+                if let Err(refusal) = self.conclude(info, outcome) {
+                    self.refuse(info.kind, info.request_id, refusal);
                 }
             }
             Done::Refreshed(Ok(identity)) => self.session.renew(identity),
-            Done::Refreshed(Err(refusal)) => return Err(session::turn_out(&self.client.outbox, refusal.into())),
+            Done::Refreshed(Err(refusal)) => return Err(session::refuse_and_end(&self.client.outbox, refusal.into())),
         }
         Ok(())
     }
 
-    fn conclude(&mut self, asked: Asked, outcome: Result<Box<Outcome>, Refusal>) -> Result<(), Refusal> {
-        if !self.release(asked) {
+    fn conclude(&mut self, info: RequestInfo, outcome: Result<Box<Outcome>, Refusal>) -> Result<(), Refusal> {
+        if !self.release(info) {
             return Err(Refusal::new(ServerError::UnknownError, "The client closed it before it was ready"));
         }
         // These replies can be thousands of times the size of their requests.
-        let is_large = matches!(asked.kind, Kind::GetTopicsOfNamespace | Kind::WatchTopicList | Kind::GetSchema);
+        let is_large = matches!(info.kind, Kind::GetTopicsOfNamespace | Kind::WatchTopicList | Kind::GetSchema);
         if is_large && self.shared.memory.is_clogged(&self.client.outbox) {
             return Err(Refusal::new(ServerError::TooManyRequests, "Too many replies are unread on this connection"));
         }

@@ -1,15 +1,17 @@
 //! Accepting connections, and each one's life from its first byte to its last.
 
-use std::net::SocketAddr;
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use auth::{Authenticator, Peer, Tls};
+use budget::Budget;
 use cluster::Cluster;
 use futures::future::BoxFuture;
 use protocol::reply;
 use settings::Settings;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, timeout, timeout_at};
@@ -27,6 +29,9 @@ use crate::{session, writer};
 /// How long a connection that is ending has to take its last frames.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// How many refused connections a port keeps open for a moment. Each holds a descriptor from the reserve.
+const LINGERING_REFUSALS_MAX: usize = 4;
+
 /// The binary protocol's service. Its clones share their limits, so make one and clone it for each port.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
@@ -34,11 +39,13 @@ pub struct Server(Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) cluster: Cluster,
     pub(crate) authenticator: Authenticator,
-    /// As they were at the start: none that a connection reads can change.
+    /// The settings as they were at the start. Those that a connection reads cannot change.
     pub(crate) settings: Arc<Settings>,
     pub(crate) frame_bytes_max: usize,
     pub(crate) memory: Memory,
     pub(crate) lookups: Semaphore,
+    /// The share of the memory budget that topic-list watchers may take.
+    pub(crate) watcher_memory: Budget,
     admission: Admission,
 }
 
@@ -48,16 +55,28 @@ impl Server {
         let settings = cluster.settings();
         let frame_bytes_max = settings.max_message_size as usize + protocol::FRAME_PADDING_BYTES;
         let memory = Memory::new(cluster.budget(), frame_bytes_max);
-        let (lookups, admission) = (Semaphore::new(settings.max_concurrent_lookup_request), Admission::default());
-        Self(Arc::new(Shared { cluster, authenticator, settings, frame_bytes_max, memory, lookups, admission }))
+        let lookups = Semaphore::new(settings.max_concurrent_lookup_request);
+        let admission = Admission::default();
+        let watcher_memory = Budget::new(cluster.budget().limit() / 8);
+        Self(Arc::new(Shared {
+            cluster,
+            authenticator,
+            settings,
+            frame_bytes_max,
+            memory,
+            lookups,
+            watcher_memory,
+            admission,
+        }))
     }
 
     /// Serves a port until `stop`, and returns once its connections have been sent what was queued for them.
     pub async fn serve(self, listener: TcpListener, tls: Option<Tls>, stop: CancellationToken) {
         let connections = TaskTracker::new();
+        let lingering = Arc::new(Semaphore::new(LINGERING_REFUSALS_MAX));
         while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
             match accepted {
-                Ok((socket, address)) => match self.0.admission.admit(address.ip(), &self.0.settings) {
+                Ok((socket, address)) => match self.0.admission.admit(&socket, address.ip(), &self.0.settings) {
                     Ok(admitted) => {
                         let serving = self.clone().serve_accepted(socket, address, tls.clone(), stop.child_token());
                         connections.spawn(async move {
@@ -68,7 +87,7 @@ impl Server {
                     Err(refusal) => {
                         tracing::debug!(%address, "{}", refusal.text);
                         if tls.is_none() {
-                            connections.spawn(turn_away(socket, refusal));
+                            refuse_connection(socket, &refusal, &lingering, &connections);
                         }
                     }
                 },
@@ -87,8 +106,9 @@ impl Server {
     /// Serves one connection over any stream, such as a pipe in a test, until it ends. It is not counted against the
     /// limits on connections.
     pub async fn serve_stream(&self, stream: impl AsyncRead + AsyncWrite + Send + 'static, address: SocketAddr) {
-        let (halves, stop) = (tokio::io::split(stream), CancellationToken::new());
-        log_end(address, &self.converse(halves, address, Peer::default(), self.handshake_deadline(), stop).await);
+        let halves = tokio::io::split(stream);
+        let stop = CancellationToken::new();
+        log_end(address, &self.serve_halves(halves, address, Peer::default(), self.handshake_deadline(), stop).await);
     }
 
     /// An `async fn` is compiled in the crate that awaits it. The box keeps the path of messages in this one, which is
@@ -120,19 +140,19 @@ impl Server {
             return error.into();
         }
         let Some(tls) = tls else {
-            return self.converse(socket.into_split(), address, Peer::default(), deadline, stop).await;
+            return self.serve_halves(socket.into_split(), address, Peer::default(), deadline, stop).await;
         };
         // Boxed, so that a plain connection's task is not as large as a TLS one's.
         Box::pin(async {
-            match in_time(deadline, &stop, async { Ok(tls.accept(socket).await?) }).await {
-                Ok((stream, peer)) => self.converse(tokio::io::split(stream), address, peer, deadline, stop).await,
+            match within_handshake_time(deadline, &stop, async { Ok(tls.accept(socket).await?) }).await {
+                Ok((stream, peer)) => self.serve_halves(tokio::io::split(stream), address, peer, deadline, stop).await,
                 Err(end) => end,
             }
         })
         .await
     }
 
-    async fn converse(
+    async fn serve_halves(
         &self,
         (mut reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin + Send + 'static),
         address: SocketAddr,
@@ -140,15 +160,17 @@ impl Server {
         deadline: Instant,
         stop: CancellationToken,
     ) -> End {
-        let (outbox, wrote) = (Outbox::new(self.0.cluster.budget()), Arc::new(Notify::new()));
+        let outbox = Outbox::new(self.0.cluster.budget());
+        let wrote = Arc::new(Notify::new());
         let mut intake = Intake::new(&self.0.memory, &outbox, wrote.clone(), Input::default());
-        let (queue, stop_reading) = (outbox.clone(), stop.clone().drop_guard());
+        let queue = outbox.clone();
+        let stop_reading = stop.clone().drop_guard();
         let writing = AbortOnDropHandle::new(tokio::spawn(async move {
             let _ = writer::drain(&queue, &mut writer, &wrote).await;
             drop(stop_reading);
         }));
         let handshake = session::handshake(&self.0, &mut intake, &mut reader, &outbox, address, peer);
-        let end = match in_time(deadline, &stop, Box::pin(handshake)).await {
+        let end = match within_handshake_time(deadline, &stop, Box::pin(handshake)).await {
             Ok((session, client)) => {
                 Connection::new(self.0.clone(), client, session, intake).run(&mut reader, &stop).await
             }
@@ -166,7 +188,7 @@ impl Server {
     }
 }
 
-async fn in_time<T>(
+async fn within_handshake_time<T>(
     deadline: Instant,
     stop: &CancellationToken,
     step: impl Future<Output = Result<T, End>>,
@@ -183,15 +205,23 @@ async fn discard(reader: &mut (impl AsyncRead + Unpin)) {
     let _ = tokio::io::copy(&mut tokio::io::AsyncReadExt::take(reader, 1 << 20), &mut tokio::io::sink()).await;
 }
 
-async fn turn_away(mut socket: TcpStream, refusal: Refusal) {
+/// Tells a connection why it is refused, and closes it. If few others are being refused, it first waits a moment for
+/// the client to read that.
+fn refuse_connection(socket: TcpStream, refusal: &Refusal, lingering: &Arc<Semaphore>, tasks: &TaskTracker) {
+    let Ok(mut socket) = socket.into_std() else { return };
     let mut frame = Vec::new();
     reply::error(&mut frame, reply::NO_REQUEST, refusal.code, &refusal.text);
-    let _ = timeout(LINGER / 10, async {
-        let _ = socket.write_all(&frame).await;
-        let _ = socket.shutdown().await;
-        discard(&mut socket).await;
-    })
-    .await;
+    let _ = socket.write_all(&frame);
+    let _ = socket.shutdown(Shutdown::Write);
+    let _ = socket.read(&mut [0; 4096]);
+    if let Ok(permit) = lingering.clone().try_acquire_owned()
+        && let Ok(mut socket) = TcpStream::from_std(socket)
+    {
+        tasks.spawn(async move {
+            let _ = timeout(LINGER / 10, discard(&mut socket)).await;
+            drop((socket, permit));
+        });
+    }
 }
 
 fn log_end(address: SocketAddr, end: &End) {

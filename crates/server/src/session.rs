@@ -8,17 +8,22 @@ use auth::{Identity, Peer};
 use protocol::command::{AuthChallenge, AuthData, Connect, Connected, FeatureFlags};
 use protocol::{Command, Frame, Kind, ServerError, reply};
 use tokio::io::AsyncRead;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use topic::{Client, Outbox};
 
 use crate::end::{End, Refusal};
 use crate::intake::Intake;
+use crate::refuse;
+use crate::request::Subject;
 use crate::serve::Shared;
 
 /// Clients from before Pulsar 2.0 do not expect checksums on deliveries.
 const VERSION_MIN: i32 = 11;
 const SERVER_VERSION: &str = concat!("Geminga ", env!("CARGO_PKG_VERSION"));
 const CLIENT_VERSION_CHARS_MAX: usize = 256;
+/// How many frames of a client that was not let in are looked at, and for how long after the first answer.
+const REFUSED_FRAMES_MAX: usize = 100;
+const REFUSED_TIME: Duration = Duration::from_millis(250);
 
 /// What the handshake proved.
 pub(crate) struct Session {
@@ -49,7 +54,25 @@ pub(crate) async fn handshake(
         }
     };
     intake.settle();
-    let identity = admit(shared, &connect, &peer).await.map_err(|refusal| turn_out(outbox, refusal))?;
+    let identity = match admit(shared, &connect, &peer).await {
+        Ok(identity) => identity,
+        Err(refusal) if ignores_refused_handshake(&connect) => {
+            write_connected(shared, &connect, outbox);
+            let _ = refuse_requests(shared, intake, socket, outbox, &refusal).await;
+            return Err(End::Fault(refusal.text));
+        }
+        Err(refusal) => return Err(refuse_and_end(outbox, refusal)),
+    };
+    write_connected(shared, &connect, outbox);
+    let version = connect.client_version.chars().take(CLIENT_VERSION_CHARS_MAX).collect();
+    let role = shared.authenticator.is_enabled().then(|| identity.role.to_string());
+    let can_refresh = connect.feature_flags.is_some_and(|flags| flags.supports_auth_refresh());
+    let method = connect.auth_method_name.filter(|_| identity.expires.is_some());
+    let session = Session { identity, peer, method, can_refresh, challenged: None, refreshing: false };
+    Ok((session, Client::new(outbox.clone(), address, version, role)))
+}
+
+fn write_connected(shared: &Shared, connect: &Connect, outbox: &Outbox) {
     let connected = Command::Connected(Connected {
         server_version: SERVER_VERSION.into(),
         protocol_version: Some(connect.protocol_version().min(protocol::VERSION)),
@@ -61,12 +84,46 @@ pub(crate) async fn handshake(
         }),
     });
     outbox.write(|out| connected.write(out));
-    let version = connect.client_version.chars().take(CLIENT_VERSION_CHARS_MAX).collect();
-    let role = shared.authenticator.is_enabled().then(|| identity.role.to_string());
-    let can_refresh = connect.feature_flags.is_some_and(|flags| flags.supports_auth_refresh());
-    let method = connect.auth_method_name.filter(|_| identity.expires.is_some());
-    let session = Session { identity, peer, method, can_refresh, challenged: None, refreshing: false };
-    Ok((session, Client::new(outbox.clone(), address, version, role)))
+}
+
+/// Apache's Go and C++ clients, and so those for Python and Node.js, take an error in the handshake for a network fault.
+/// They connect again until they time out, and never show the error. They do report the error of a request.
+fn ignores_refused_handshake(connect: &Connect) -> bool {
+    ["Pulsar-CPP", "Pulsar-Go", "Pulsar Go"].iter().any(|name| connect.client_version.starts_with(name))
+}
+
+/// Answers the first requests of a client that was not let in with its refusal. Nothing is served.
+async fn refuse_requests(
+    shared: &Shared,
+    intake: &mut Intake,
+    socket: &mut (impl AsyncRead + Unpin),
+    outbox: &Outbox,
+    refusal: &Refusal,
+) -> Result<(), End> {
+    let mut frames_left = REFUSED_FRAMES_MAX;
+    let mut chunk = intake.input.take();
+    // The connection ends soon after the first answer, so that the client's next attempt brings fresh credentials.
+    let mut closes_at = None;
+    loop {
+        let mut unread = chunk.bytes();
+        while let Some((frame, size)) = Frame::next(unread, shared.settings.max_handshake_frame_size)? {
+            frames_left = frames_left.checked_sub(1).ok_or(End::STOPPED)?;
+            let command = frame.command()?;
+            let reply = Subject::of(&command)
+                .and_then(|asked| refuse::refusal(command.kind(), asked.request_id, refusal.clone()));
+            if let Some(reply) = reply {
+                outbox.write(|out| reply.write(out));
+                closes_at.get_or_insert_with(|| Instant::now() + REFUSED_TIME);
+            }
+            unread = &unread[size..];
+        }
+        let served = chunk.bytes().len() - unread.len();
+        intake.input.keep(chunk, served);
+        chunk = match closes_at {
+            Some(time) => timeout_at(time, intake.read(socket)).await.map_err(|_| End::STOPPED)??,
+            None => intake.read(socket).await?,
+        };
+    }
 }
 
 fn read_connect(bytes: &[u8], bytes_max: usize) -> Result<Option<(Connect, usize)>, End> {
@@ -88,7 +145,16 @@ async fn admit(shared: &Shared, connect: &Connect, peer: &Peer) -> Result<Identi
         let text = format!("This broker needs protocol version {VERSION_MIN} or later: upgrade the client");
         return Err(Refusal::new(ServerError::UnsupportedVersionError, text));
     }
-    let identity = shared.authenticator.connect(connect.auth_method_name.as_deref(), connect.auth_data(), peer).await?;
+    let method = connect.auth_method_name.as_deref();
+    let identity = match shared.authenticator.connect(method, connect.auth_data(), peer).await {
+        Err(refusal @ auth::Refusal::Method) => {
+            let used: String = method.unwrap_or_default().chars().take(64).collect();
+            let taken = shared.settings.get("authenticationProviders").unwrap_or_default();
+            let text = format!("{refusal} (the client used {used:?}, and authenticationProviders is {taken})");
+            return Err(Refusal::new(ServerError::AuthenticationError, text));
+        }
+        outcome => outcome?,
+    };
     // Serving it would give each of the proxy's clients the proxy's own rights.
     if shared.authenticator.is_enabled() && !connect.original_principal().is_empty() {
         let text = "Connecting for another role, as a Pulsar proxy does, is not supported by this broker";
@@ -104,17 +170,18 @@ impl From<auth::Refusal> for Refusal {
 }
 
 /// Tells the client why its connection ends.
-pub(crate) fn turn_out(outbox: &Outbox, refusal: Refusal) -> End {
+pub(crate) fn refuse_and_end(outbox: &Outbox, refusal: Refusal) -> End {
     outbox.write(|out| reply::error(out, reply::NO_REQUEST, refusal.code, &refusal.text));
     End::Fault(refusal.text)
 }
 
 impl Session {
-    /// Challenges or turns out a client whose credentials have expired. Gives the time to look again.
+    /// Challenges a client whose credentials have expired, or ends its connection. It gives the time to look again.
     pub(crate) fn check(&mut self, shared: &Shared, outbox: &Outbox) -> Result<Option<Instant>, End> {
         let Some(expires) = self.identity.expires else { return Ok(None) };
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let (left, now) = (Duration::from_millis(expires).saturating_sub(clock), Instant::now());
+        let left = Duration::from_millis(expires).saturating_sub(clock);
+        let now = Instant::now();
         match self.challenged {
             // The wall clock may be set meanwhile, so it is read again each minute.
             _ if !left.is_zero() => Ok(Some(now + left.min(Duration::from_secs(60)))),
@@ -145,13 +212,17 @@ impl Session {
         if std::mem::replace(&mut self.refreshing, true) {
             return None;
         }
-        let (authenticator, identity, peer) = (shared.authenticator.clone(), self.identity.clone(), self.peer.clone());
+        let authenticator = shared.authenticator.clone();
+        let identity = self.identity.clone();
+        let peer = self.peer.clone();
         let method = data.auth_method_name.or_else(|| self.method.clone());
         let data = data.auth_data.unwrap_or_default();
         Some(async move { authenticator.refresh(&identity, method.as_deref(), &data, &peer).await })
     }
 
     pub(crate) fn renew(&mut self, identity: Identity) {
-        (self.identity, self.challenged, self.refreshing) = (identity, None, false);
+        self.identity = identity;
+        self.challenged = None;
+        self.refreshing = false;
     }
 }

@@ -18,10 +18,10 @@ pub(crate) enum Slot<T> {
     Open(T),
 }
 
-/// A tree, because clients choose the ids: it is quick for a few, and no choice of many makes it slow.
+/// The slots are kept in a tree because clients choose the ids, and no choice of ids makes a tree slow.
 pub(crate) struct Slots<T> {
     slots: BTreeMap<u64, Slot<T>>,
-    /// How many claims until the next sweep, so that sweeping costs each claim a constant.
+    /// How many claims are left before closed handles are removed. Spacing that out keeps the cost of a claim constant.
     until_sweep: usize,
 }
 

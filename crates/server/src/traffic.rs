@@ -17,9 +17,9 @@ const PAUSE_MAX: Duration = Duration::from_secs(1);
 /// An attached producer.
 pub(crate) struct Producing {
     pub(crate) producer: topic::Producer,
-    /// Where its topic's batch was last.
-    hint: usize,
-    /// Its last send used up the topic's publish rate.
+    /// Where its topic's batch was in the last read.
+    batch_index: usize,
+    /// Whether its last send used up the topic's publish rate.
     throttled: bool,
 }
 
@@ -27,18 +27,18 @@ pub(crate) struct Producing {
 pub(crate) struct Consuming {
     pub(crate) consumer: topic::Consumer,
     pub(crate) subscription: String,
-    hint: usize,
+    batch_index: usize,
 }
 
 impl Producing {
     pub(crate) fn new(producer: topic::Producer) -> Self {
-        Self { producer, hint: 0, throttled: false }
+        Self { producer, batch_index: 0, throttled: false }
     }
 }
 
 impl Consuming {
     pub(crate) fn new(consumer: topic::Consumer, subscription: String) -> Self {
-        Self { consumer, subscription, hint: 0 }
+        Self { consumer, subscription, batch_index: 0 }
     }
 }
 
@@ -57,16 +57,17 @@ impl Handle for Consuming {
 }
 
 impl Connection {
-    /// `unread` is what the read in hand has left, from this frame of `size` bytes on.
+    /// `unread` is what the current read has left, from this frame of `size` bytes on.
     #[inline]
     pub(crate) fn send(&mut self, frame: Frame<'_>, size: usize, unread: usize) -> Result<Option<Stall>, End> {
         let send = view::Send::read(frame.body)?;
-        let Producing { producer, hint, throttled } = match self.producers.get(send.producer_id) {
+        let Producing { producer, batch_index, throttled } = match self.producers.get(send.producer_id) {
             Some(Slot::Open(producing)) if !producing.is_closed() => producing,
             // The client is told of the close, and sends again what has no receipt.
             Some(_) => return Ok(None),
             None => {
-                let (code, text) = (ServerError::ServiceNotReady, "Producer is not ready on this connection");
+                let code = ServerError::ServiceNotReady;
+                let text = "Producer is not ready on this connection";
                 self.client.outbox.write(|out| reply::send_error(out, send.producer_id, send.sequence_id, code, text));
                 return Ok(None);
             }
@@ -76,7 +77,7 @@ impl Connection {
             return Ok(Some(Stall::Rate(Instant::now() + pause.min(PAUSE_MAX))));
         }
         self.intake.publishing = true;
-        let batch = self.batches.of(producer.topic(), hint, unread, size);
+        let batch = self.batches.of(producer.topic(), batch_index, unread, size);
         let mut publish = |entry: &[u8]| {
             let record = record(entry, &self.shared.settings)?;
             batch.publish(producer, send.sequence_id, send.highest_sequence_id, record, entry);
@@ -102,9 +103,9 @@ impl Connection {
             _ if ack.transactional => Refusal::unsupported(TRANSACTIONS),
             None => no_consumer(ack.consumer_id),
             Some(_) if ack.cumulative && ack.ids.len() != 1 => Refusal::not_allowed("A cumulative ack has one id"),
-            Some(Consuming { consumer, hint, .. }) => {
+            Some(Consuming { consumer, batch_index, .. }) => {
                 let words_max = (self.shared.settings.max_messages_per_batch as usize).div_ceil(64);
-                let batch = self.batches.of(consumer.topic(), hint, 0, 0);
+                let batch = self.batches.of(consumer.topic(), batch_index, 0, 0);
                 for id in ack.ids {
                     let id = id?;
                     id.unacked_bits(&mut self.bits, words_max)?;
@@ -126,8 +127,8 @@ impl Connection {
     #[inline]
     pub(crate) fn flow(&mut self, body: &[u8]) -> Result<(), End> {
         let flow = view::Flow::read(body)?;
-        if let Some(Consuming { consumer, hint, .. }) = self.consumers.live(flow.consumer_id) {
-            self.batches.of(consumer.topic(), hint, 0, 0).flow(consumer, flow.permits);
+        if let Some(Consuming { consumer, batch_index, .. }) = self.consumers.live(flow.consumer_id) {
+            self.batches.of(consumer.topic(), batch_index, 0, 0).flow(consumer, flow.permits);
         }
         Ok(())
     }
@@ -136,9 +137,9 @@ impl Connection {
         let redeliver = view::Redeliver::read(body)?;
         // An unreadable id must not leave the list empty, which would mean all.
         redeliver.ids.clone().try_for_each(|id| id.map(drop))?;
-        if let Some(Consuming { consumer, hint, .. }) = self.consumers.live(redeliver.consumer_id) {
+        if let Some(Consuming { consumer, batch_index, .. }) = self.consumers.live(redeliver.consumer_id) {
             let ids = redeliver.ids.flatten().map(|id| id.id);
-            self.batches.of(consumer.topic(), hint, 0, 0).redeliver(consumer, ids, redeliver.epoch);
+            self.batches.of(consumer.topic(), batch_index, 0, 0).redeliver(consumer, ids, redeliver.epoch);
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use auth::Operation;
+use budget::Reservation;
 use cluster::TopicWatch;
 use names::{NamespaceName, TopicName};
 use protocol::Command;
@@ -22,6 +23,9 @@ use crate::slots::Handle;
 /// The most watchers on a connection. A client that is refused one polls instead.
 pub(crate) const WATCHERS_MAX: usize = 256;
 
+/// About what a watcher takes for each topic of its namespace. The names themselves are shared with the catalog.
+const TOPIC_BYTES: usize = 64;
+
 /// A watch that is ready to start.
 pub(crate) struct Watch {
     request: command::WatchTopicList,
@@ -29,6 +33,8 @@ pub(crate) struct Watch {
     pattern: Pattern,
     changes: TopicWatch,
     matching: BTreeSet<TopicName>,
+    /// Its memory, counted in the watchers' share and in the whole budget.
+    memory: [Reservation; 2],
 }
 
 /// A running watch, which ends when this is dropped.
@@ -47,8 +53,13 @@ pub(crate) async fn open(
 ) -> Result<Outcome, Refusal> {
     let pattern = Pattern::new(&request.topics_pattern, &shared.settings)?;
     let (names, changes) = shared.cluster.watch_topics(&namespace).await?;
+    let bytes = pattern.memory_bytes + names.len() * TOPIC_BYTES;
+    let memory = [shared.watcher_memory.charge(bytes), shared.cluster.budget().charge(bytes)];
+    if shared.watcher_memory.used() > shared.watcher_memory.limit() {
+        return Err(Refusal::not_allowed("Topic list watchers have used their eighth of memoryBudgetMB"));
+    }
     let matching = names.into_iter().filter(|name| is_watched(&pattern, name)).collect();
-    Ok(Outcome::Watcher(Watch { request, namespace, pattern, changes, matching }))
+    Ok(Outcome::Watcher(Watch { request, namespace, pattern, changes, matching, memory }))
 }
 
 /// Clients watch only for persistent topics.
@@ -80,6 +91,9 @@ impl Watch {
     async fn follow(mut self, shared: Arc<Shared>, role: Arc<str>, outbox: Outbox) {
         loop {
             let mut changes = self.changes.next().await;
+            let bytes = self.memory[0].bytes() + changes.added.len() * TOPIC_BYTES;
+            let bytes = bytes.saturating_sub(changes.removed.len() * TOPIC_BYTES);
+            self.memory.iter_mut().for_each(|reservation| reservation.resize(bytes));
             changes.added.retain(|name| is_watched(&self.pattern, name) && self.matching.insert(name.clone()));
             changes.removed.retain(|name| self.matching.remove(name));
             if changes.added.is_empty() && changes.removed.is_empty() {

@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"reflect"
 	"strconv"
 	"strings"
 	"time"
@@ -19,6 +20,7 @@ import (
 type scene struct {
 	ctx    context.Context
 	client pulsar.Client
+	url    string
 	web    string
 	topic  string
 }
@@ -30,6 +32,8 @@ var scenarios = map[string]func(scene) any{
 	"reader":     reader,
 	"chunks":     chunks,
 	"admin":      admin,
+	"bytes":      bytesSchema,
+	"password":   password,
 }
 
 func main() {
@@ -41,7 +45,7 @@ func main() {
 	defer cancel()
 	client := must(pulsar.NewClient(pulsar.ClientOptions{URL: os.Args[2], Logger: log.DefaultNopLogger()}))
 	defer client.Close()
-	check(json.NewEncoder(os.Stdout).Encode(scenarios[os.Args[1]](scene{ctx, client, os.Args[3], os.Args[4]})))
+	check(json.NewEncoder(os.Stdout).Encode(scenarios[os.Args[1]](scene{ctx, client, os.Args[2], os.Args[3], os.Args[4]})))
 }
 
 // A panic gives the line that failed.
@@ -154,4 +158,26 @@ func chunks(s scene) any {
 	message := must(consumer.Receive(s.ctx))
 	check(consumer.Ack(message))
 	return string(message.Payload()) == sent
+}
+
+// Sends a value with the schema for plain bytes, and reads it with a consumer and with a table view.
+func bytesSchema(s scene) any {
+	schema := pulsar.NewBytesSchema(nil)
+	consumer := s.subscribe(pulsar.ConsumerOptions{Schema: schema})
+	producer := must(s.client.CreateProducer(pulsar.ProducerOptions{Topic: s.topic, Schema: schema}))
+	must(producer.Send(s.ctx, &pulsar.ProducerMessage{Key: "key", Value: []byte("plain")}))
+	var value []byte
+	check(must(consumer.Receive(s.ctx)).GetSchemaValue(&value))
+	options := pulsar.TableViewOptions{Topic: s.topic, Schema: schema, SchemaValueType: reflect.TypeOf([]byte{})}
+	inTable, _ := must(s.client.CreateTableView(options)).Get("key").([]byte)
+	return map[string]string{"consumer": string(value), "tableView": string(inTable)}
+}
+
+// Logs in with a password, and gives the error.
+func password(s scene) any {
+	login := must(pulsar.NewAuthenticationBasic("user", "password"))
+	client := must(pulsar.NewClient(pulsar.ClientOptions{URL: s.url, Authentication: login, Logger: log.DefaultNopLogger()}))
+	defer client.Close()
+	_, err := client.CreateProducer(pulsar.ProducerOptions{Topic: s.topic})
+	return fmt.Sprint(err)
 }
