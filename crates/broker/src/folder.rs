@@ -11,7 +11,7 @@ use crate::Error;
 pub struct DataFolder(PathBuf);
 
 impl DataFolder {
-    /// Touches nothing.
+    /// Names the folder. Nothing is read or made.
     pub fn new(path: impl AsRef<Path>) -> Self {
         Self(path.as_ref().into())
     }

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod credentials;
 mod error;
 mod folder;
 mod ports;
@@ -9,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use admin::Admin;
-use auth::{Authenticator, Port};
+use auth::{Authenticator, Port, Tls};
 use budget::Budget;
 pub use cluster::Addresses;
 use cluster::{Cluster, Parts};
@@ -19,9 +20,10 @@ use tempfile::TempDir;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::credentials::Credentials;
 pub use crate::error::Error;
 pub use crate::folder::DataFolder;
-use crate::ports::Plan;
+use crate::ports::Ports;
 use crate::stores::Stores;
 
 /// Where a broker keeps its data.
@@ -37,30 +39,60 @@ pub enum Mode {
 /// The default settings, but with both plain ports left for the system to choose.
 pub fn on_free_ports() -> Settings {
     let mut settings = Settings::default();
-    (settings.broker_service_port, settings.web_service_port) = (Some(0), Some(0));
+    settings.broker_service_port = Some(0);
+    settings.web_service_port = Some(0);
     settings
 }
 
-/// Checks the settings and reads the TLS, token and password files, as a start would. Opens no port or store.
+/// Checks the settings and reads the TLS, token and password files, as a start would. It opens no port or store.
+///
+/// It also refuses a certificate that is not valid now, of which a start only warns.
 pub fn validate(settings: &Settings, mode: &Mode) -> Result<(), Error> {
-    prepare(settings, mode)?;
+    let (credentials, _) = prepare(settings, mode)?;
+    if let Some(error) = credentials.check_validity().into_iter().next() {
+        return Err(error.into());
+    }
     if let Ok(ip) = settings.bind_address.parse() {
         ports::warn_if_open(settings, ip);
     }
     Ok(())
 }
 
-fn prepare(settings: &Settings, mode: &Mode) -> Result<(Authenticator, Plan), Error> {
+/// Every setting whose file or store would stop a start. It leaves out what [`Settings::check`] finds.
+pub fn setting_errors(settings: &Settings, mode: &Mode) -> Vec<settings::Error> {
+    let name = names::check_cluster_name(&settings.cluster_name);
+    let mut errors = Vec::from_iter(name.err().map(|error| settings::Error::of("clusterName", error.to_string())));
+    errors.extend(stores::errors(settings, mode));
+    for &provider in &settings.authentication_providers {
+        let mut alone = settings.clone();
+        alone.authentication_providers = vec![provider];
+        errors.extend(Authenticator::new(&alone).err());
+    }
+    match Ports::new(settings) {
+        Ok(ports) if *mode == Mode::Cluster && !ports.tls().iter().all(Tls::is_version_3) => {
+            let problem = "brokers cannot verify each other's certificates unless they are of X.509 version 3; \
+                           issue this one again, with a subjectAltName";
+            errors.push(settings::Error::of("tlsCertificateFilePath", problem));
+        }
+        outcome => errors.extend(outcome.err()),
+    }
+    errors
+}
+
+fn prepare(settings: &Settings, mode: &Mode) -> Result<(Credentials, Ports), Error> {
     settings.check()?;
-    names::check_cluster_name(&settings.cluster_name).map_err(|e| settings::Error::of("clusterName", e.to_string()))?;
-    stores::validate(settings, mode)?;
-    Ok((Authenticator::new(settings)?, Plan::new(settings)?))
+    if let Some(error) = setting_errors(settings, mode).into_iter().next() {
+        return Err(error.into());
+    }
+    let ports = Ports::new(settings)?;
+    Ok((Credentials::new(settings, ports.tls())?, ports))
 }
 
 /// A running broker. Dropping it stops it in the background.
 #[must_use = "a broker stops when it is dropped"]
 pub struct Broker {
     addresses: Addresses,
+    credentials: Credentials,
     stop: DropGuard,
     stopped: JoinHandle<Result<(), Error>>,
 }
@@ -78,12 +110,13 @@ impl Broker {
     }
 
     async fn start_in(settings: Settings, mode: Mode, temporary: Option<TempDir>) -> Result<Self, Error> {
-        let (authenticator, plan) = prepare(&settings, &mode)?;
+        let (credentials, ports) = prepare(&settings, &mode)?;
+        let authenticator = credentials.authenticator.clone();
         // The ports come first: a start that fails on one leaves nothing behind, and early clients wait in the queue.
-        let (listeners, addresses) = plan.bind(&settings).await?;
+        let (listeners, addresses) = ports.bind(&settings).await?;
         let budget = Budget::new(settings.memory_budget_bytes());
         let stores = Stores::open(&settings, &mode, &budget).await?;
-        let patience = Duration::from_millis(settings.broker_shutdown_timeout_ms);
+        let shutdown_timeout = Duration::from_millis(settings.broker_shutdown_timeout_ms);
 
         let Stores { metadata, locks, storage, .. } = &stores;
         let mut parts =
@@ -98,30 +131,32 @@ impl Broker {
         };
 
         let server = Server::new(cluster.clone(), authenticator);
-        let (close_ports, mut ports) = (CancellationToken::new(), JoinSet::new());
+        let close_ports = CancellationToken::new();
+        let mut ports = JoinSet::new();
         for (port, listener, tls) in listeners {
             match port {
                 Port::Broker => ports.spawn(server.clone().serve(listener, tls, close_ports.clone())),
                 Port::Web => ports.spawn(admin.clone().serve(listener, tls, close_ports.clone())),
             };
         }
+        ports.spawn(credentials.clone().watch_validity(close_ports.clone()));
         let stop = CancellationToken::new();
         let asked = stop.clone().cancelled_owned();
         let stopped = tokio::spawn(async move {
             asked.await;
             // Topics close while the ports are open, so that clients get their last receipts and are told to move.
-            let wind_down = async {
+            let shutdown = async {
                 let left = cluster.shutdown().await.map_err(|error| Error::other("cannot close the topics", error));
                 close_ports.cancel();
                 let (_, closed) = tokio::join!(ports.join_all(), stores.close());
                 left.and(closed)
             };
-            let outcome = tokio::time::timeout(patience, wind_down).await;
+            let outcome = tokio::time::timeout(shutdown_timeout, shutdown).await;
             drop(temporary);
             outcome
                 .map_err(|_| Error::other("the stop was cut short", "it took longer than brokerShutdownTimeoutMs"))?
         });
-        Ok(Self { addresses, stop: stop.drop_guard(), stopped })
+        Ok(Self { addresses, credentials, stop: stop.drop_guard(), stopped })
     }
 
     /// The URL of each port that is on.
@@ -134,9 +169,19 @@ impl Broker {
         self.addresses.broker_url.as_ref().or(self.addresses.broker_url_tls.as_ref()).map_or("", String::as_str)
     }
 
-    /// The URL of the admin API, likewise.
+    /// The URL of the admin API: the plain one, else the TLS one.
     pub fn web_url(&self) -> &str {
         self.addresses.web_url.as_ref().or(self.addresses.web_url_tls.as_ref()).map_or("", String::as_str)
+    }
+
+    /// Reads the TLS files, the token key and the password file again. Where one cannot be used, the earlier one stays
+    /// in use, and its error is among those given. Open connections carry on.
+    pub async fn reload(&self) -> Vec<Error> {
+        let credentials = self.credentials.clone();
+        match tokio::task::spawn_blocking(move || credentials.reload()).await {
+            Ok(errors) => errors.into_iter().map(Error::from).collect(),
+            Err(error) => vec![Error::other("cannot read the files again", error)],
+        }
     }
 
     /// Stores what is pending, hands over or closes every topic, and frees the ports and the data folder.

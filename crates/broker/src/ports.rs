@@ -14,9 +14,9 @@ use crate::Error;
 const BACKLOG: u32 = 8192;
 
 /// The ports that are on: each one's setting, number, service and TLS files.
-pub(crate) struct Plan(Vec<(&'static str, u16, Port, Option<Tls>)>);
+pub(crate) struct Ports(Vec<(&'static str, u16, Port, Option<Tls>)>);
 
-impl Plan {
+impl Ports {
     pub(crate) fn new(settings: &Settings) -> Result<Self, settings::Error> {
         let all = [
             ("brokerServicePort", settings.broker_service_port, Port::Broker, false),
@@ -33,13 +33,18 @@ impl Plan {
         Ok(Self(ports))
     }
 
+    pub(crate) fn tls(&self) -> Vec<Tls> {
+        self.0.iter().filter_map(|(.., tls)| tls.clone()).collect()
+    }
+
     pub(crate) async fn bind(
         self,
         settings: &Settings,
     ) -> Result<(Vec<(Port, TcpListener, Option<Tls>)>, Addresses), Error> {
         let ip = resolve(&settings.bind_address).await?;
         let host = advertised_host(settings, ip)?;
-        let (mut listeners, mut addresses) = (Vec::new(), Addresses::default());
+        let mut listeners = Vec::new();
+        let mut addresses = Addresses::default();
         for (key, number, port, tls) in self.0 {
             let address = SocketAddr::new(ip, number);
             let (listener, number) = listen(address).map_err(|error| match error.kind() {
@@ -63,11 +68,24 @@ impl Plan {
     }
 }
 
+/// Warns of what callers without credentials can do.
 pub(crate) fn warn_if_open(settings: &Settings, ip: IpAddr) {
     if !ip.is_loopback() && !settings.authentication_enabled {
         tracing::warn!(
             "listening on {ip} with no authentication: anyone who can reach this machine can read, write and \
              delete everything; set authenticationEnabled=true, or bindAddress=127.0.0.1"
+        );
+    }
+    let has_web_port = settings.web_service_port.is_some() || settings.web_service_port_tls.is_some();
+    if settings.authentication_enabled && has_web_port {
+        let remedy = match (settings.authenticate_metrics_endpoint, &settings.anonymous_user_role) {
+            (true, None) => return,
+            (true, Some(_)) => "remove anonymousUserRole",
+            (false, _) => "set authenticateMetricsEndpoint=true",
+        };
+        tracing::warn!(
+            "/metrics shows the names of every tenant's namespaces, topics and subscriptions to anybody who can \
+             reach the web port; {remedy} to require a login for it"
         );
     }
 }
@@ -89,7 +107,7 @@ async fn resolve(host: &str) -> Result<IpAddr, settings::Error> {
     found.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6).ok_or_else(|| fail("it has no address".into()))
 }
 
-/// As it stands in a URL.
+/// The host that clients are given, as it stands in a URL.
 fn advertised_host(settings: &Settings, ip: IpAddr) -> Result<String, settings::Error> {
     let host = match &settings.advertised_address {
         Some(host) => host.clone(),
@@ -102,7 +120,5 @@ fn advertised_host(settings: &Settings, ip: IpAddr) -> Result<String, settings::
 }
 
 fn machine_name() -> Option<String> {
-    let by_command = |_| std::process::Command::new("hostname").output().map(|output| output.stdout);
-    let name = String::from_utf8(std::fs::read("/proc/sys/kernel/hostname").or_else(by_command).ok()?).ok()?;
-    Some(name.trim().to_owned()).filter(|name| !name.is_empty())
+    rustix::system::uname().nodename().to_str().ok().filter(|name| !name.is_empty()).map(str::to_owned)
 }

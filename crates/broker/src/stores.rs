@@ -27,10 +27,13 @@ enum Backend {
     ZooKeeper(Arc<ZooKeeperStore>),
 }
 
-pub(crate) fn validate(settings: &Settings, mode: &Mode) -> Result<(), settings::Error> {
+/// The errors in the settings that name the stores of this mode.
+pub(crate) fn errors(settings: &Settings, mode: &Mode) -> Vec<settings::Error> {
     match mode {
-        Mode::Standalone(_) => Ok(()),
-        Mode::Cluster => zookeeper_options(settings).and(object_store_url(settings)).map(drop),
+        Mode::Standalone(_) => Vec::new(),
+        Mode::Cluster => {
+            zookeeper_options(settings).err().into_iter().chain(object_store_url(settings).err()).collect()
+        }
     }
 }
 
@@ -60,7 +63,8 @@ impl Stores {
         let (backend, metadata, locks, storage): (_, Arc<dyn Metadata>, Arc<dyn LockStore>, _) = match mode {
             Mode::Standalone(path) => {
                 let failed = |error: &dyn std::error::Error| Error::other("cannot open the data folder", error);
-                let (folder, storage_path) = (DataFolder::new(path), DataFolder::new(path).storage());
+                let folder = DataFolder::new(path);
+                let storage_path = DataFolder::new(path).storage();
                 let opened = tokio::task::spawn_blocking(move || folder.hold()).await;
                 let embedded = Arc::new(opened.map_err(|error| failed(&error))??);
                 let boot = embedded.increment("boots", 1).await.map_err(|error| failed(&error))?;

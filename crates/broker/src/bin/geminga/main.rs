@@ -59,15 +59,9 @@ enum Command {
 
 fn main() -> ExitCode {
     let arguments: Arguments = variables::parse();
-    let outcome = match arguments.command.unwrap_or(Command::Standalone(arguments.serve)) {
-        Command::Standalone(options) => options.standalone(),
-        Command::Broker(options) => options.clustered(),
-        Command::Produce(options) => on_one_thread(options.run()),
-        Command::Consume(options) => on_one_thread(options.run()),
-        Command::Topics(options) => on_one_thread(options.run()),
-        Command::Why(options) => on_one_thread(options.run()),
-        Command::Token(command) => command.run(),
-        Command::Check(options) => on_one_thread(options.run()),
+    let outcome = match arguments.command {
+        None => arguments.serve.without_command(),
+        Some(command) => run(command),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -79,6 +73,19 @@ fn main() -> ExitCode {
             let _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Standalone(options) => options.standalone(),
+        Command::Broker(options) => options.clustered(),
+        Command::Produce(options) => on_one_thread(options.run()),
+        Command::Consume(options) => on_one_thread(options.run()),
+        Command::Topics(options) => on_one_thread(options.run()),
+        Command::Why(options) => on_one_thread(options.run()),
+        Command::Token(command) => command.run(),
+        Command::Check(options) => on_one_thread(options.run()),
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail, ensure};
 use broker::{Addresses, Broker, Mode};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use settings::{Loaded, Loader, Settings};
@@ -15,6 +15,9 @@ use crate::{allocator, log};
 
 /// Enough reads at once to keep a disk busy. Each thread has a stack and a heap, which the budget does not count.
 const BLOCKING_THREADS_MAX: usize = 64;
+
+/// A file that is no configuration at all has an error in each line.
+const ERRORS_SHOWN_MAX: usize = 50;
 
 #[derive(clap::Args)]
 #[group(id = "serve")]
@@ -31,6 +34,9 @@ pub(crate) struct Options {
     /// Check the settings, with the TLS, token and password files, and exit
     #[arg(long)]
     validate: bool,
+    /// With --validate, also fail if a setting has no effect
+    #[arg(long, requires = "validate")]
+    strict: bool,
     /// Print every setting with its help and the value that it would have, and exit
     #[arg(long)]
     show_settings: bool,
@@ -42,29 +48,48 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    /// Runs a standalone broker, unless the settings are those of a cluster.
+    pub(crate) fn without_command(self) -> Result<()> {
+        self.run(Mode::Standalone(self.data_dir.clone()), false)
+    }
+
     pub(crate) fn standalone(self) -> Result<()> {
-        self.run(Mode::Standalone(self.data_dir.clone()))
+        self.run(Mode::Standalone(self.data_dir.clone()), true)
     }
 
     pub(crate) fn clustered(self) -> Result<()> {
-        self.run(Mode::Cluster)
+        self.run(Mode::Cluster, true)
     }
 
-    fn run(&self, mode: Mode) -> Result<()> {
+    fn run(&self, mode: Mode, is_mode_chosen: bool) -> Result<()> {
         log::install(self.log.clone());
-        let loaded = self.load()?;
-        warn_of_idle_settings(&loaded, &mode);
+        let (loaded, mut errors) = self.load()?;
+        let warnings = warnings(&loaded, is_mode_chosen && mode != Mode::Cluster);
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if self.show_settings {
+            fail_on(&errors)?;
+            return Ok(show(&loaded.settings)?);
+        }
+        loaded.add_errors(&mut errors, broker::setting_errors(&loaded.settings, &mode));
+        if let Some(key) = cluster_key(&loaded).filter(|_| !is_mode_chosen) {
+            let problem = "these settings are a cluster's: use `geminga broker` to join it, or `geminga standalone` to \
+                           run a separate broker with data of its own";
+            errors.push(loaded.locate(settings::Error::of(key, problem)));
+        }
         let locate = |error| match error {
             broker::Error::Setting(error) => loaded.locate(error).into(),
             error => error,
         };
-        if self.show_settings {
-            return Ok(show(&loaded.settings)?);
-        }
         if self.validate {
-            broker::validate(&loaded.settings, &mode).map_err(locate)?;
+            match broker::validate(&loaded.settings, &mode) {
+                Err(broker::Error::Setting(error)) => loaded.add_errors(&mut errors, [error]),
+                outcome => outcome?,
+            }
+            fail_on(&errors)?;
+            ensure!(!self.strict || warnings.is_empty(), "--strict refuses these settings: {}", warnings.join("; "));
             return Ok(writeln!(io::stdout(), "The settings are valid.")?);
         }
+        fail_on(&errors)?;
 
         raise_file_limit();
         abort_on_panic();
@@ -76,6 +101,7 @@ impl Options {
         runtime.spawn(allocator::keep_near(loaded.settings.memory_budget_bytes()));
         let outcome = runtime.block_on(async {
             let mut signals = Signals::listen()?;
+            let mut hangups = signal(SignalKind::hangup())?;
             // This one would end the process. Handled, it lets the write fail, as on a full disk.
             let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
             admin::install_metrics(&loaded.settings.cluster_name);
@@ -84,7 +110,15 @@ impl Options {
                 () = signals.next() => return Ok(()),
             };
             announce(broker.addresses(), &mode);
-            signals.next().await;
+            let reload_on_request = async {
+                while hangups.recv().await.is_some() {
+                    reload(&broker).await;
+                }
+            };
+            tokio::select! {
+                () = signals.next() => {}
+                () = reload_on_request => {}
+            }
             tracing::info!("stopping");
             tokio::select! {
                 stopped = broker.stop() => Ok(stopped?),
@@ -96,37 +130,82 @@ impl Options {
         outcome
     }
 
-    fn load(&self) -> Result<Loaded> {
+    /// Gives the settings with all their errors. The loader keeps the errors of each source until the end.
+    fn load(&self) -> Result<(Loaded, Vec<settings::Error>)> {
         let mut loader = Loader::new();
         if let Some(path) = &self.config {
-            let (name, mut bytes) = (path.display().to_string(), Vec::new());
+            let name = path.display().to_string();
+            let mut bytes = Vec::new();
             let limit = settings::FILE_BYTES_MAX as u64 + 1;
             let read = File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes));
             read.with_context(|| format!("cannot read {name}"))?;
-            loader.file(&name, &bytes)?;
+            let _ = loader.file(&name, &bytes);
         }
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        loader.environment(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
-        self.assignments.iter().try_for_each(|assignment| loader.argument(assignment))?;
-        loader.finish().map_err(|error| anyhow!(error))
+        let _ = loader.environment(std::env::vars_os().map(|(name, value)| (text(name), text(value))));
+        for assignment in &self.assignments {
+            let _ = loader.argument(assignment);
+        }
+        Ok(loader.finish_with_errors())
     }
 }
 
-fn warn_of_idle_settings(loaded: &Loaded, mode: &Mode) {
+/// Fails with one line for each error, if there is any.
+fn fail_on(errors: &[settings::Error]) -> Result<()> {
+    let mut lines: Vec<_> = errors.iter().take(ERRORS_SHOWN_MAX).map(ToString::to_string).collect();
+    if errors.len() > ERRORS_SHOWN_MAX {
+        lines.push(format!("and {} more", errors.len() - ERRORS_SHOWN_MAX));
+    }
+    ensure!(lines.is_empty(), "{}", lines.join("\nerror: "));
+    Ok(())
+}
+
+/// A key that is set and that only a cluster has, if there is one.
+fn cluster_key(loaded: &Loaded) -> Option<&str> {
+    // Pulsar's standalone can name a store in its own process.
+    let is_shared = |url: &String| !url.starts_with("rocksdb:") && !url.starts_with("memory:");
+    if loaded.settings.metadata_store_url.as_ref().is_some_and(is_shared) {
+        return Some("metadataStoreUrl");
+    }
+    if loaded.settings.object_store_url.is_some() {
+        return Some("objectStoreUrl");
+    }
+    let older = loaded.ignored.iter().find(|ignored| ignored.key.eq_ignore_ascii_case("zookeeperServers"));
+    older.filter(|ignored| ignored.deserves_warning).map(|ignored| &*ignored.key)
+}
+
+/// One line for each way in which settings have no effect.
+fn warnings(loaded: &Loaded, is_standalone: bool) -> Vec<String> {
     let settings = &loaded.settings;
-    if let Some(warning) = loaded.warning() {
-        tracing::warn!("{warning}");
+    let cases = [
+        (
+            is_standalone && (settings.metadata_store_url.is_some() || settings.object_store_url.is_some()),
+            "a standalone broker uses neither metadataStoreUrl nor objectStoreUrl; `geminga broker` does",
+        ),
+        (
+            !settings.authentication_enabled && !settings.authentication_providers.is_empty(),
+            "authenticationProviders has no effect without authenticationEnabled=true",
+        ),
+        (
+            settings.authentication_enabled && !settings.authorization_enabled && !settings.super_user_roles.is_empty(),
+            "superUserRoles has no effect without authorizationEnabled=true: every role may do everything",
+        ),
+        (
+            (settings.default_retention_time_in_minutes == 0) != (settings.default_retention_size_in_mb == 0),
+            "nothing is retained while defaultRetentionTimeInMinutes or defaultRetentionSizeInMB is 0; -1 means no limit",
+        ),
+    ];
+    let applicable = cases.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning.to_owned());
+    loaded.warning().into_iter().chain(applicable).collect()
+}
+
+async fn reload(broker: &Broker) {
+    let errors = broker.reload().await;
+    for error in &errors {
+        tracing::warn!("keeping the earlier file after SIGHUP: {error}");
     }
-    if *mode != Mode::Cluster && (settings.metadata_store_url.is_some() || settings.object_store_url.is_some()) {
-        tracing::warn!("a standalone broker uses neither metadataStoreUrl nor objectStoreUrl; `geminga broker` does");
-    }
-    if !settings.authentication_enabled && !settings.authentication_providers.is_empty() {
-        tracing::warn!("authenticationProviders has no effect without authenticationEnabled=true");
-    }
-    if (settings.default_retention_time_in_minutes == 0) != (settings.default_retention_size_in_mb == 0) {
-        tracing::warn!(
-            "nothing is retained while defaultRetentionTimeInMinutes or defaultRetentionSizeInMB is 0; -1 means no limit"
-        );
+    if errors.is_empty() {
+        tracing::info!("read the certificates, keys and passwords again after SIGHUP");
     }
 }
 
@@ -140,7 +219,7 @@ fn show(settings: &Settings) -> io::Result<()> {
     Ok(())
 }
 
-/// On standard output, so that a script which asked for free ports can read them.
+/// Prints the URLs on standard output, so that a script which asked for free ports can read them.
 fn announce(addresses: &Addresses, mode: &Mode) {
     let Addresses { broker_url, broker_url_tls, web_url, web_url_tls, .. } = addresses.clone();
     let urls: Vec<_> = [broker_url, broker_url_tls, web_url, web_url_tls].into_iter().flatten().collect();
@@ -170,7 +249,7 @@ fn abort_on_panic() {
     }));
 }
 
-/// SIGTERM and Ctrl-C.
+/// The signals that ask for a stop: SIGTERM and Ctrl-C.
 pub(crate) struct Signals([Signal; 2]);
 
 impl Signals {
