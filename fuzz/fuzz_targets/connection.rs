@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::runtime::Runtime;
 
 const TOPICS: [&str; 3] = ["a", "b", "non-persistent://public/default/c"];
-const PATIENCE: Duration = Duration::from_secs(20);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Arbitrary, Debug)]
 enum Step {
@@ -134,8 +134,9 @@ impl Client {
                 })
             }
             Step::Ack { id, cumulative, receipt, ids: acked } => {
-                let (consumer_id, ack_type, request_id) =
-                    (consumer(id), cumulative.into(), receipt.then_some(request_id));
+                let consumer_id = consumer(id);
+                let ack_type = cumulative.into();
+                let request_id = receipt.then_some(request_id);
                 let ack =
                     command::Ack { consumer_id, ack_type, request_id, message_id: ids(acked), ..Default::default() };
                 return (Command::Ack(ack), receipt);
@@ -149,7 +150,8 @@ impl Client {
                 return (Command::Redeliver(body), false);
             }
             Step::Seek { id, to, time } => {
-                let (consumer_id, message_id) = (consumer(id), to.map(|id| self.id(&id)));
+                let consumer_id = consumer(id);
+                let message_id = to.map(|id| self.id(&id));
                 Command::Seek(command::Seek { consumer_id, request_id, message_id, message_publish_time: time })
             }
             Step::Unsubscribe { id, force } => {
@@ -170,7 +172,8 @@ impl Client {
             }
             Step::Watch(id, pattern) => {
                 let topics_pattern = text(pattern);
-                let (watcher_id, namespace) = (id.into(), "public/default".into());
+                let watcher_id = id.into();
+                let namespace = "public/default".into();
                 let body =
                     command::WatchTopicList { request_id, watcher_id, namespace, topics_pattern, topics_hash: None };
                 Command::WatchTopicList(body)
@@ -214,7 +217,7 @@ impl Client {
         }
         while !self.owed.is_empty() {
             let Some((frame, size)) = Frame::next(&self.unread, usize::MAX).unwrap() else {
-                let read = tokio::time::timeout(PATIENCE, self.socket.read_buf(&mut self.unread)).await;
+                let read = tokio::time::timeout(REPLY_TIMEOUT, self.socket.read_buf(&mut self.unread)).await;
                 assert!(matches!(read, Ok(Ok(1..))), "no answer to {:?}: {read:?}", self.owed);
                 continue;
             };
@@ -244,7 +247,7 @@ impl Client {
             _ => return,
         };
         match (self.owed.remove(&request_id), &command) {
-            // A producer that waits for its turn is answered again then.
+            // A producer that waits for exclusive access is answered again when it gets it.
             (Some(true), Command::ProducerSuccess(body)) if !body.producer_ready() => {
                 self.answered_once.push(request_id)
             }
@@ -266,9 +269,11 @@ struct Broker {
 
 static BROKER: LazyLock<Broker> = LazyLock::new(|| {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (folder, budget) = (tempfile::tempdir().unwrap(), budget::Budget::new(64 << 20));
+    let folder = tempfile::tempdir().unwrap();
+    let budget = budget::Budget::new(64 << 20);
     let cluster = runtime.block_on(async {
-        let (metadata, locks) = (Arc::new(metadata::Memory::new()), Arc::new(lock_store::InProcess::new(1)));
+        let metadata = Arc::new(metadata::Memory::new());
+        let locks = Arc::new(lock_store::InProcess::new(1));
         let options = storage::Options::new(budget.clone());
         let storage = storage::Storage::on_disk(folder.path(), metadata.clone(), options).await.unwrap();
         let mut addresses = Addresses::default();
@@ -304,7 +309,9 @@ async fn converse(steps: Vec<Step>) {
         client.flush(256).await;
     };
     let serving = BROKER.server.serve_stream(theirs, ([127, 0, 0, 1], 1).into());
-    tokio::time::timeout(3 * PATIENCE, async { tokio::join!(playing, serving) }).await.expect("the connection ends");
+    tokio::time::timeout(3 * REPLY_TIMEOUT, async { tokio::join!(playing, serving) })
+        .await
+        .expect("the connection ends");
     for topic in TOPICS {
         let _ = BROKER.cluster.delete_topic(&topic.parse().unwrap(), true).await;
     }

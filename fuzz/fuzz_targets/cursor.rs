@@ -29,7 +29,8 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(Step, u16, u8)>, &[u8])| {
     check_stored_form(&cursor);
     for (step, distance, scale) in steps {
         let offset = cursor.first_unacked().saturating_add(u64::from(distance) << (scale % 48)).min(OFFSET_LIMIT - 1);
-        let (was_acked, backlog) = (cursor.is_acked(offset), cursor.backlog(OFFSET_LIMIT));
+        let was_acked = cursor.is_acked(offset);
+        let backlog = cursor.backlog(OFFSET_LIMIT);
         let newly_acked = match step {
             Step::Ack => {
                 assert_eq!((cursor.ack(offset), cursor.is_acked(offset)), (!was_acked, true));

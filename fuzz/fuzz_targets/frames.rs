@@ -18,7 +18,8 @@ fn check(frame: Frame<'_>) {
         id.unacked_bits(&mut bits, usize::MAX).ok().map(|()| (id.id, bits.clone()))
     };
     // The fast paths see every body, whether or not prost takes it.
-    let (send, flow) = (view::Send::read(frame.body), view::Flow::read(frame.body));
+    let send = view::Send::read(frame.body);
+    let flow = view::Flow::read(frame.body);
     let acked = view::Ack::read(frame.body).map(|ack| (ack.request_id, ack.ids.map(&mut read).collect::<Vec<_>>()));
     let _ = view::Redeliver::read(frame.body).map(|redeliver| redeliver.ids.map(&mut read).count());
     let _ = (view::Receipt::read(frame.body), view::Message::read(frame.body));

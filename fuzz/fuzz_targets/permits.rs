@@ -16,7 +16,8 @@ enum Step {
 }
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, Step)>| {
-    let (mut permits, mut model) = (Permits::new(), BTreeMap::<u8, i64>::new());
+    let mut permits = Permits::new();
+    let mut model = BTreeMap::<u8, i64>::new();
     for (id, step) in steps {
         let after = |change: i64| Some((model.get(&id)? + change).clamp(-BALANCE_MAX, BALANCE_MAX));
         let expected = match step {

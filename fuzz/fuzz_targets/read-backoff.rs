@@ -18,7 +18,9 @@ enum Step {
 }
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
-    let (mut backoff, mut now, mut max) = (ReadBackoff::default(), 0_u64, Duration::from_secs(5));
+    let mut backoff = ReadBackoff::default();
+    let mut now = 0_u64;
+    let mut max = Duration::from_secs(5);
     for step in steps {
         match step {
             Step::Pass(time) => now = now.saturating_add_signed(time.into()),

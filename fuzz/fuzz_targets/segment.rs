@@ -11,14 +11,14 @@ mod recovery;
 #[derive(Arbitrary, Debug)]
 struct Input<'a> {
     /// Recovery takes a thousand times as long, so few inputs ask for it.
-    turn: u8,
+    recovery_choice: u8,
     harm: Option<[recovery::Harm; 2]>,
     bytes: &'a [u8],
 }
 
 fuzz_target!(|input: Input| {
     match input.harm {
-        Some(harm) if input.turn == 0 => recovery::recover(&harm, |name| name != "format"),
+        Some(harm) if input.recovery_choice == 0 => recovery::recover(&harm, |name| name != "format"),
         _ => _ = storage::fuzzing::segment(input.bytes),
     }
 });

@@ -22,7 +22,8 @@ fn within(mask: u32) -> impl Fn(usize) -> bool {
 }
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
-    let (mut selector, mut model) = (Selector::new(), model::Model::default());
+    let mut selector = Selector::new();
+    let mut model = model::Model::default();
     let ids = |first: u8, count: u8| usize::from(first)..=usize::from(first.saturating_add(count % 16));
     for step in steps {
         match step {

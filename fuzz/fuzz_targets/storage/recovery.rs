@@ -67,7 +67,8 @@ async fn read(dir: &Path, metadata: Arc<Memory>) -> Result<Entries, Error> {
 
 fn damage(path: &Path, harm: &Harm) {
     let Ok(mut bytes) = fs::read(path) else { return };
-    let (len, at) = (bytes.len(), usize::from(harm.at) % bytes.len().max(1));
+    let len = bytes.len();
+    let at = usize::from(harm.at) % bytes.len().max(1);
     match harm.kind {
         _ if len == 0 => {}
         Kind::Flip(bits) => bytes[at] ^= bits,
