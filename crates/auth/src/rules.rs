@@ -6,6 +6,9 @@ use names::{NamespaceName, TenantName, TopicName};
 use serde::{Deserialize, Serialize};
 use settings::Settings;
 
+/// The one role of a closed subscription. No caller can have it, so brokers of every version keep that subscription closed.
+const NOBODY: &str = "";
+
 /// A right that can be granted, spelled in JSON as Pulsar spells it.
 ///
 /// Only the first two open anything. The others exist so that Pulsar's set-up scripts run unchanged.
@@ -36,6 +39,9 @@ pub struct Grants {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub roles: BTreeMap<String, BTreeSet<Action>>,
     /// On a namespace: subscription names that only these roles may use. They need the right to consume as well.
+    ///
+    /// An empty set reserves nothing, so change this through [`Self::reserve_subscription`] and
+    /// [`Self::revoke_subscription`], which never leave one. Removing a name opens that subscription.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub subscriptions: BTreeMap<String, BTreeSet<String>>,
 }
@@ -44,6 +50,34 @@ impl Grants {
     /// Whether nothing is granted.
     pub fn is_empty(&self) -> bool {
         self.roles.is_empty() && self.subscriptions.is_empty()
+    }
+
+    /// Lets only `roles` use a subscription. With no role, it is closed to all but admins.
+    pub fn reserve_subscription(&mut self, name: &str, mut roles: BTreeSet<String>) {
+        if roles.is_empty() {
+            roles.insert(NOBODY.to_owned());
+        }
+        self.subscriptions.insert(name.to_owned(), roles);
+    }
+
+    /// Takes a reserved subscription from `role`. It stays reserved, even if that was its last role.
+    pub fn revoke_subscription(&mut self, name: &str, role: &str) {
+        if let Some(roles) = self.subscriptions.get_mut(name)
+            && roles.remove(role)
+            && roles.is_empty()
+        {
+            roles.insert(NOBODY.to_owned());
+        }
+    }
+
+    /// Each reserved subscription with its roles. A closed one has none.
+    pub fn reserved_subscriptions(&self) -> BTreeMap<&str, Vec<&str>> {
+        let reserved = self.subscriptions.iter().filter(|(_, roles)| !roles.is_empty());
+        reserved
+            .map(|(name, roles)| {
+                (name.as_str(), roles.iter().map(String::as_str).filter(|role| *role != NOBODY).collect())
+            })
+            .collect()
     }
 }
 
@@ -127,7 +161,7 @@ pub fn allows(settings: &Settings, role: &str, operation: Operation<'_>, facts: 
     };
     let may_use = |subscription: Option<&str>| {
         let reserved = subscription.zip(facts.namespace).and_then(|(name, grants)| grants.subscriptions.get(name));
-        reserved.is_none_or(|roles| roles.is_empty() || roles.contains(role))
+        reserved.is_none_or(|roles| roles.is_empty() || (role != NOBODY && roles.contains(role)))
     };
     match operation {
         Operation::Anyone => true,

@@ -30,7 +30,8 @@ fn rights(role: &str, facts: Facts<'_>, has_wildcards: bool) -> String {
 
 #[test]
 fn each_rank_has_its_rights_and_no_more() {
-    let (none, mut admin) = (Facts::default(), Facts::default());
+    let none = Facts::default();
+    let mut admin = Facts::default();
     admin.is_tenant_admin = true;
     assert_eq!(rights("root", none, false), "super administer list clear lookup produce read subscribe");
     assert_eq!(rights("boss", admin, false), "administer list clear lookup produce read subscribe");
@@ -58,6 +59,24 @@ fn a_reserved_subscription_needs_both_grants() {
         ["a", "b", "c"].map(|role| rights(role, facts, false)),
         ["list clear lookup read subscribe", "list lookup read", ""]
     );
+}
+
+#[test]
+fn a_subscription_stays_closed_after_its_last_role_is_revoked() {
+    let may_subscribe = |given: &Grants| {
+        let mut facts = Facts::default();
+        facts.namespace = Some(given);
+        ["a", "b", ""].map(|role| rights(role, facts, true).contains("subscribe"))
+    };
+    // An empty set is what earlier versions store for a subscription that is open.
+    let mut given = grants(json!({"roles": {"*": ["consume"]}, "subscriptions": {"s": []}}));
+    given.revoke_subscription("s", "a");
+    assert_eq!((may_subscribe(&given), json!(given.reserved_subscriptions())), ([true; 3], json!({})));
+    given.reserve_subscription("s", ["a".to_owned()].into());
+    assert_eq!(may_subscribe(&given), [true, false, false]);
+    given.revoke_subscription("s", "a");
+    let stored = grants(json!(given));
+    assert_eq!((may_subscribe(&stored), json!(stored.reserved_subscriptions())), ([false; 3], json!({"s": []})));
 }
 
 #[test]
