@@ -1,16 +1,28 @@
 #![doc = include_str!("../README.md")]
 
+mod access;
+mod body;
 mod call;
+#[doc(hidden)]
+pub mod fuzzing;
 mod gate;
+mod head;
 mod header_case;
-mod lenient;
+mod json;
+mod memory;
 mod owner;
 mod peers;
+mod pool;
 mod prometheus;
+mod refusal;
 mod reply;
+mod router;
 mod routes;
 mod serve;
-mod stall;
+mod table;
+#[cfg(test)]
+mod tests;
+mod topic_stats;
 mod totals;
 
 pub use prometheus::install_metrics;

@@ -7,11 +7,12 @@ use axum::http::StatusCode;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
 use names::TopicName;
-use serde_json::Value;
+use serde_json::value::RawValue;
 use topic::Topic;
 
 use crate::call::Call;
-use crate::reply::{Refusal, Reply, Result};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result};
 
 /// How many topics one call works on at a time.
 pub(crate) const TOPICS_AT_ONCE: usize = 32;
@@ -19,15 +20,18 @@ pub(crate) const TOPICS_AT_ONCE: usize = 32;
 /// How often a topic that closes under a call is looked up again.
 const ATTEMPTS_MAX: u32 = 5;
 
+/// What a topic's name takes in a list, besides its text.
+pub(crate) const NAME_OVERHEAD_BYTES: usize = 128;
+
 /// What a route does to one loaded topic.
 #[derive(Clone)]
 pub(crate) struct Action(Arc<dyn Fn(Call, Topic) -> BoxFuture<'static, Result> + Send + Sync>);
 
-/// The answer of each partition, in order.
-pub(crate) type Answers = Vec<(TopicName, Result<Value>)>;
+/// The JSON that each partition answered with, in order.
+pub(crate) type Answers = Vec<(TopicName, Box<RawValue>)>;
 
 impl Action {
-    pub(crate) fn new<F>(action: fn(Call, Topic) -> F) -> Self
+    pub(crate) fn new<F>(action: impl Fn(Call, Topic) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result> + Send + 'static,
     {
@@ -41,7 +45,7 @@ impl Action {
             call.cluster.claim(name, call.flag("authoritative")).await?;
             let topic = call.cluster.topic(name, false).await?;
             match self.0(call.clone(), topic.clone()).await {
-                // A change may have been made before the topic closed, so only reads are tried again unseen.
+                // A change may have been made before the topic closed, so only a read is tried again.
                 Err(_) if topic.is_closed() && call.parts.method.is_safe() && attempt < ATTEMPTS_MAX => {}
                 outcome => return outcome,
             }
@@ -52,40 +56,48 @@ impl Action {
 
     /// Runs it on each partition of the call's topic. One that lives elsewhere is asked there, on this route with `rename`
     /// applied to its path.
+    ///
+    /// A partition that lacks the subscription or the consumer, or has the subscription already, fails the call only if they
+    /// all do. So a call that was cut short can be made again.
     pub(crate) async fn on_partitions(&self, call: &Call, count: u32, rename: fn(String) -> String) -> Result<Answers> {
         let base = call.topic_name()?;
-        let answers = stream::iter(0..count).map(|index| {
-            let (action, call, name) = (self.clone(), call.clone(), base.partition(index));
-            async move {
-                let answer = match action.here(&call, &name).await {
-                    Err(Refusal { owner: Some(owner), .. }) => {
-                        call.forward(&owner, &rename(call.path_with("topic", name.local_name()))).await
-                    }
-                    outcome => outcome.map(Reply::into_value),
-                };
-                (name, answer)
+        let outcomes = stream::iter(0..count).map(|index| self.on_partition(call, base.partition(index), rename));
+        let mut outcomes = outcomes.buffered(TOPICS_AT_ONCE);
+        let mut answers = Vec::new();
+        let mut has_succeeded = false;
+        let mut failure = None;
+        let mut mild_failure = None;
+        while let Some(outcome) = outcomes.next().await {
+            match outcome {
+                Ok(answer) => {
+                    has_succeeded = true;
+                    answers.extend(answer);
+                }
+                Err(refusal) if matches!(refusal.status, StatusCode::NOT_FOUND | StatusCode::CONFLICT) => {
+                    mild_failure = Some(refusal);
+                }
+                Err(refusal) => failure = failure.or(Some(refusal)),
             }
-        });
-        Ok(answers.buffered(TOPICS_AT_ONCE).collect().await)
-    }
-}
-
-/// The answers of the partitions that succeeded.
-///
-/// A partition that lacks the subscription, or has it already, fails the call only if they all do. So a call that was cut
-/// short can be made again.
-pub(crate) fn successes(answers: Answers) -> Result<Vec<(TopicName, Value)>> {
-    let (mut values, mut mild) = (Vec::new(), None);
-    for (name, answer) in answers {
-        match answer {
-            Ok(value) => values.push((name, value)),
-            Err(refusal) if matches!(refusal.status, StatusCode::NOT_FOUND | StatusCode::CONFLICT) => {
-                mild = Some(refusal)
-            }
-            Err(refusal) => return Err(refusal),
         }
+        failure.or(mild_failure.filter(|_| !has_succeeded)).map_or(Ok(answers), Err)
     }
-    mild.filter(|_| values.is_empty()).map_or(Ok(values), Err)
+
+    async fn on_partition(
+        &self,
+        call: &Call,
+        name: TopicName,
+        rename: fn(String) -> String,
+    ) -> Result<Option<(TopicName, Box<RawValue>)>> {
+        let reply = match self.here(call, &name).await {
+            Err(Refusal { owner: Some(owner), .. }) => {
+                call.forward(&owner, &rename(call.path_with("topic", name.local_name()))).await
+            }
+            outcome => outcome,
+        };
+        let Reply::Json(text) = reply? else { return Ok(None) };
+        call.memory.reserve(name.as_str().len() + NAME_OVERHEAD_BYTES)?;
+        Ok(Some((name, text)))
+    }
 }
 
 /// The number of partitions of the call's topic, which must exist: 0 for a plain topic or one partition.
@@ -94,11 +106,16 @@ pub(crate) async fn partitions(call: &Call) -> Result<u32> {
 }
 
 /// Runs `action` on a plain topic, or on each partition, whose answers `join` makes into one.
-pub(crate) async fn on_each(call: Call, action: Action, join: fn(Vec<(TopicName, Value)>) -> Result) -> Result {
+pub(crate) async fn read_each(call: Call, action: Action, join: fn(&Call, Answers) -> Result) -> Result {
     match partitions(&call).await? {
         0 => action.here(&call, &call.topic_name()?).await,
-        count => join(successes(action.on_partitions(&call, count, |path| path).await?)?),
+        count => join(&call, action.on_partitions(&call, count, |path| path).await?),
     }
+}
+
+/// Runs `action`, which answers with no body, on a plain topic or on each partition.
+pub(crate) async fn change_each(call: Call, action: Action) -> Result {
+    read_each(call, action, |_, _| Ok(Reply::Empty)).await
 }
 
 /// Runs `action` on a plain topic or one partition. `what` names it in the refusal for a partitioned topic.
@@ -108,4 +125,12 @@ pub(crate) async fn on_one(call: Call, action: Action, what: &str) -> Result {
         return Err(Refusal::not_allowed(reason));
     }
     action.here(&call, &call.topic_name()?).await
+}
+
+/// Refuses a topic that stores nothing. `what` names the thing that such a topic lacks.
+pub(crate) fn require_persistent(topic: &Topic, status: StatusCode, what: &str) -> Result<()> {
+    if topic.name().is_persistent() {
+        return Ok(());
+    }
+    Err(Refusal::new(status, format!("Need to provide a persistent topic name: a non-persistent topic has no {what}")))
 }

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header::{AUTHORIZATION, LOCATION};
@@ -15,13 +16,15 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use cluster::Addresses;
 use percent_encoding::percent_decode_str;
-use reqwest::{Certificate, Client, Identity, redirect};
-use serde_json::Value;
+use reqwest::{Certificate, Client, Identity, Response, redirect};
+use serde::Deserialize;
 use settings::Settings;
 use tokio::sync::OnceCell;
 
-use crate::call::Call;
-use crate::reply::{Refusal, Result};
+use crate::body::Body;
+use crate::head::Head;
+use crate::memory::ReplyMemory;
+use crate::refusal::{Refusal, Result};
 
 const REDIRECTS_MAX: usize = 5;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -37,47 +40,77 @@ pub(crate) fn check(settings: &Settings) -> io::Result<()> {
     authorities(settings).map(drop)
 }
 
-impl Call {
-    /// Sends this call's method, query and body to `path` on `owner`, and gives the JSON of the reply.
-    pub(crate) async fn forward(&self, owner: &Addresses, path: &str) -> Result<Value> {
+impl Peers {
+    /// Sends a request to `path` on `owner`, follows its redirects, and gives the response if that is a success.
+    pub(crate) async fn send(
+        &self,
+        settings: Arc<Settings>,
+        head: &Head,
+        body: &Body,
+        owner: &Addresses,
+        path: &str,
+    ) -> Result<Response> {
         // The client would resolve such a segment, and so call a route that the caller was never checked for.
         if path.split('/').any(|segment| matches!(&*percent_decode_str(segment).collect::<Vec<_>>(), b"." | b"..")) {
             return Err(Refusal::not_allowed(
                 "The names \".\" and \"..\" cannot be passed on to another broker; call each partition or bundle by itself",
             ));
         }
-        let client = self.peers.0.get_or_try_init(|| self.client()).await?;
-        let mut url = self.url_on(owner, path)?;
+        let client = self.0.get_or_try_init(|| client_for(settings, head)).await?;
+        let mut url = head.url_on(owner, path)?;
         for _ in 0..REDIRECTS_MAX {
-            let failed = |error| {
-                Refusal::unavailable(format!("Cannot reach the broker that owns part of it: {}", causes(&error)))
-            };
-            let request = client.request(self.parts.method.clone(), &url).body(self.bytes.clone());
-            let response = request.send().await.map_err(failed)?;
+            let request = client.request(head.parts.method.clone(), &url).body(body.bytes());
+            let response = request.send().await.map_err(unreachable)?;
             let status = response.status();
             let location = response.headers().get(LOCATION).and_then(|location| location.to_str().ok());
-            if let Some(location) = location.filter(|_| status == StatusCode::TEMPORARY_REDIRECT) {
-                location.clone_into(&mut url);
-                continue;
+            match location.filter(|_| status == StatusCode::TEMPORARY_REDIRECT) {
+                Some(location) => location.clone_into(&mut url),
+                None if status.is_success() => return Ok(response),
+                None => return Err(refusal_of(response).await),
             }
-            let value: Value = serde_json::from_slice(&response.bytes().await.map_err(failed)?).unwrap_or_default();
-            let reason = value["reason"].as_str().unwrap_or("Another broker refused it");
-            return match status {
-                StatusCode::UNAUTHORIZED => Err(Refusal::internal(format!(
-                    "Another broker did not let this one in; see brokerClientAuthenticationParameters: {reason}"
-                ))),
-                _ if status.is_success() => Ok(value),
-                _ => Err(Refusal::new(status, reason)),
-            };
         }
         Err(Refusal::unavailable("Its ownership is moving; try again"))
     }
+}
 
-    async fn client(&self) -> Result<Client> {
-        let (settings, header) = (self.cluster.settings(), self.parts.headers.get(AUTHORIZATION).cloned());
-        let built = tokio::task::spawn_blocking(move || client(&settings, header)).await;
-        built.map_err(Refusal::unavailable)?.map_err(Refusal::internal)
+/// Reads another broker's reply, which is reserved by its stated length before it is held.
+pub(crate) async fn read_body(mut response: Response, memory: &ReplyMemory) -> Result<Vec<u8>> {
+    let stated = response.content_length().unwrap_or(0).try_into().unwrap_or(usize::MAX);
+    memory.reserve(stated)?;
+    let mut bytes = Vec::with_capacity(stated);
+    while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
+        memory.reserve((bytes.len() + chunk.len()).saturating_sub(stated.max(bytes.len())))?;
+        bytes.extend_from_slice(&chunk);
     }
+    Ok(bytes)
+}
+
+async fn refusal_of(response: Response) -> Refusal {
+    #[derive(Deserialize)]
+    struct Explanation {
+        reason: String,
+    }
+    let status = response.status();
+    let explanation = response.json::<Explanation>().await;
+    let reason = explanation.as_ref().map_or("Another broker refused it", |explanation| &explanation.reason);
+    match status {
+        StatusCode::UNAUTHORIZED => Refusal::internal(format!(
+            "Another broker did not let this one in; see brokerClientAuthenticationParameters: {reason}"
+        )),
+        _ => Refusal::new(status, reason),
+    }
+}
+
+fn unreachable(error: reqwest::Error) -> Refusal {
+    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let causes = chain.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    Refusal::unavailable(format!("Cannot reach the broker that owns part of it: {causes}"))
+}
+
+async fn client_for(settings: Arc<Settings>, head: &Head) -> Result<Client> {
+    let header = head.parts.headers.get(AUTHORIZATION).cloned();
+    let built = tokio::task::spawn_blocking(move || client(&settings, header)).await;
+    built.map_err(Refusal::unavailable)?.map_err(Refusal::internal)
 }
 
 fn client(settings: &Settings, header: Option<HeaderValue>) -> io::Result<Client> {
@@ -139,11 +172,6 @@ fn read(key: &str, path: &Path) -> io::Result<Vec<u8>> {
     let bytes =
         std::fs::read(path).map_err(|error| io::Error::other(format!("{key}: cannot read {path:?}: {error}")))?;
     Ok(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).to_vec())
-}
-
-fn causes(error: &reqwest::Error) -> String {
-    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 #[cfg(test)]

@@ -1,58 +1,74 @@
 //! Adds up the stats of partitions. It works on JSON, because partitions on other brokers answer in JSON.
 
-use serde_json::{Map, Value};
-use topic::Topic;
-use topic::stats::TopicStats;
+use serde_json::{Map, Number, Value};
 
-/// One topic's stats. The age of its backlog takes a read, so it is looked up only where a quota makes it matter.
-pub(crate) async fn of_topic(topic: &Topic) -> Result<TopicStats, topic::Error> {
-    let stats = topic.stats().await?;
-    let is_aging = stats.backlog_quota_limit_time > 0 && stats.backlog_size > 0;
-    if is_aging { topic.stats_with_backlog_times().await } else { Ok(stats) }
+use crate::memory::json_length;
+
+/// Folds one partition's stats into `total`, and gives the length as JSON of what was new to it.
+pub(crate) fn add(total: &mut Value, partition: Value) -> usize {
+    add_field("", total, partition)
 }
 
-/// Folds one partition's stats into `total`.
-pub(crate) fn add(total: &mut Value, partition: &Value) {
-    add_field("", total, partition);
-}
-
-fn add_field(name: &str, total: &mut Value, part: &Value) {
+fn add_field(name: &str, total: &mut Value, part: Value) -> usize {
+    let mut growth = 0;
     match (&mut *total, part) {
-        (Value::Null, _) => *total = part.clone(),
-        (Value::Object(total), Value::Object(part)) => add_object(name, total, part),
+        (Value::Null, part) => {
+            growth = name.len() + json_length(&part);
+            *total = part;
+        }
+        (Value::Object(total), Value::Object(part)) => growth = add_object(name, total, part),
         (Value::Array(total), Value::Array(part)) => match name {
-            "publishers" => add_clients("producerName", total, part),
-            "consumers" => add_clients("consumerName", total, part),
-            "drainingHashes" => total.extend(part.iter().cloned()),
+            "publishers" => growth = add_clients("producerName", total, part),
+            "consumers" => growth = add_clients("consumerName", total, part),
+            "drainingHashes" if !part.is_empty() => {
+                growth = json_length(&part);
+                total.extend(part);
+            }
             _ => {}
         },
         (Value::Bool(total), Value::Bool(part)) => *total |= part,
-        (Value::Number(_), Value::Number(_)) => {
-            *total = match (total.as_i64(), part.as_i64()) {
-                (Some(left), Some(right)) => combine(name, left, right).into(),
-                _ => (total.as_f64().unwrap_or(0.0) + part.as_f64().unwrap_or(0.0)).into(),
-            }
-        }
+        (Value::Number(left), Value::Number(right)) => *total = add_numbers(name, left, &right),
         _ => {}
     }
+    growth
 }
 
-fn add_object(name: &str, total: &mut Map<String, Value>, part: &Map<String, Value>) {
+fn add_object(name: &str, total: &mut Map<String, Value>, part: Map<String, Value>) -> usize {
     let oldest = |stats: &Map<String, Value>| stats.get("oldestBacklogMessageAgeSeconds").and_then(Value::as_i64);
     const HOLDER: &str = "oldestBacklogMessageSubscriptionName";
-    if let Some(holder) = part.get(HOLDER).filter(|_| oldest(part) > oldest(total)) {
+    if let Some(holder) = part.get(HOLDER).filter(|_| oldest(&part) > oldest(total)) {
         total.insert(HOLDER.to_owned(), holder.clone());
     }
+    let mut growth = 0;
     for (key, value) in part {
-        // The keys of this map are users' text, which must not be taken for the name of a field.
-        let field = if name == "subscriptions" { "" } else { key };
-        add_field(field, total.entry(key).or_insert(Value::Null), value);
+        // The keys of these maps are users' text and reasons, which must not be taken for the names of fields.
+        let field = match name {
+            "subscriptions" => "",
+            _ if is_duration(name) => name,
+            _ => &key,
+        };
+        growth += add_field(field, total.entry(&key).or_insert(Value::Null), value);
     }
     if name != "subscriptions" && total.get("averageMsgSize").is_some_and(Value::is_number) {
         let figure = |key| total.get(key).and_then(Value::as_f64).unwrap_or(0.0);
-        let (bytes, messages) = (figure("msgThroughputIn"), figure("msgRateIn"));
-        total.insert("averageMsgSize".to_owned(), if messages > 0.0 { bytes / messages } else { 0.0 }.into());
+        let messages = figure("msgRateIn");
+        let average = if messages > 0.0 { figure("msgThroughputIn") / messages } else { 0.0 };
+        total.insert("averageMsgSize".to_owned(), average.into());
     }
+    growth
+}
+
+/// Whether a field tells how long something has lasted. The partitions' waits run side by side, so the longest counts.
+fn is_duration(name: &str) -> bool {
+    name.ends_with("Seconds")
+}
+
+fn add_numbers(name: &str, left: &Number, right: &Number) -> Value {
+    if let Some((left, right)) = left.as_i64().zip(right.as_i64()) {
+        return combine(name, left, right).into();
+    }
+    let [left, right] = [left, right].map(|number| number.as_f64().unwrap_or(0.0));
+    if is_duration(name) { left.max(right) } else { left + right }.into()
 }
 
 fn combine(name: &str, left: i64, right: i64) -> i64 {
@@ -70,7 +86,7 @@ fn combine(name: &str, left: i64, right: i64) -> i64 {
 
 /// A client of a partitioned topic connects to each partition, and counts once. Clients are paired by name, and then, since
 /// the broker names an unnamed one anew on each partition, in order.
-fn add_clients(name_field: &str, total: &mut Vec<Value>, part: &[Value]) {
+fn add_clients(name_field: &str, total: &mut Vec<Value>, part: Vec<Value>) -> usize {
     let mut places: std::collections::HashMap<&Value, Vec<usize>> = Default::default();
     for (place, client) in total.iter().enumerate().rev() {
         places.entry(&client[name_field]).or_default().push(place);
@@ -78,12 +94,15 @@ fn add_clients(name_field: &str, total: &mut Vec<Value>, part: &[Value]) {
     let named: Vec<_> = part.iter().map(|client| places.get_mut(&client[name_field]).and_then(Vec::pop)).collect();
     let mut free: Vec<_> = places.into_values().flatten().collect();
     free.sort_unstable_by(|left, right| right.cmp(left));
-    for (client, place) in part.iter().zip(named) {
-        match place.or_else(|| free.pop()) {
-            Some(place) => add(&mut total[place], client),
-            None => total.push(client.clone()),
-        }
+    let mut growth = 0;
+    for (client, place) in part.into_iter().zip(named) {
+        let place = place.or_else(|| free.pop()).unwrap_or_else(|| {
+            total.push(Value::Null);
+            total.len() - 1
+        });
+        growth += add(&mut total[place], client);
     }
+    growth
 }
 
 #[cfg(test)]
@@ -94,7 +113,9 @@ mod tests {
 
     fn check(partitions: [Value; 2], expected: Value) {
         let mut total = Value::Null;
-        partitions.iter().for_each(|partition| add(&mut total, partition));
+        for partition in partitions {
+            add(&mut total, partition);
+        }
         assert_eq!(total, expected);
     }
 
@@ -108,6 +129,13 @@ mod tests {
             })
         };
         check([stats(1, 1.0, 10.0, 10.0, 0, 9), stats(2, 3.0, 90.0, 30.0, 5, 7)], stats(3, 4.0, 100.0, 25.0, 5, 9));
+    }
+
+    #[test]
+    fn of_waits_the_longest_counts() {
+        let stats = |age: f64, blocked: Value| json!({"producerBlockedSeconds": blocked, "subscriptions": {"s": {"oldestUnackedAgeSeconds": age, "blockedSeconds": blocked}}});
+        let partitions = [stats(4.5, json!({"rate": 1.5})), stats(2.0, json!({"rate": 3.0, "quota": 0.5}))];
+        check(partitions, stats(4.5, json!({"rate": 3.0, "quota": 0.5})));
     }
 
     #[test]

@@ -75,6 +75,7 @@ pub(super) const SUBSCRIPTION: &[Series<SubscriptionStats>] = &[
     sum("geminga_subscription_read_backoffs_total", |stats| stats.read_backoffs_total as f64),
     sum("geminga_subscription_draining_hashes", |stats| stats.draining_hashes_count as f64),
     sum("geminga_subscription_ack_holes", |stats| stats.non_contiguous_deleted_messages_ranges as f64),
+    own("geminga_subscription_oldest_unacked_age_seconds", |stats| stats.oldest_unacked_age_seconds),
 ];
 
 pub(super) const CONSUMER: &[Series<ConsumerStats>] = &[
@@ -85,6 +86,7 @@ pub(super) const CONSUMER: &[Series<ConsumerStats>] = &[
     own("pulsar_consumer_unacked_messages", |stats| stats.unacked_messages as f64),
     own("pulsar_consumer_blocked_on_unacked_messages", |stats| stats.blocked_consumer_on_unacked_msgs.into()),
     own("pulsar_consumer_available_permits", |stats| stats.available_permits as f64),
+    own("geminga_consumer_oldest_unacked_age_seconds", |stats| stats.oldest_unacked_age_seconds),
 ];
 
 pub(super) const PRODUCER: &[Series<PublisherStats>] = &[
@@ -94,7 +96,11 @@ pub(super) const PRODUCER: &[Series<PublisherStats>] = &[
 ];
 
 /// These have the label `reason`, and a sample only while that reason holds.
-pub(super) const BLOCKED: &[Series<f64>] = &[own("geminga_subscription_blocked_seconds", |seconds| *seconds)];
+pub(super) const BLOCKED_SUBSCRIPTION: &[Series<f64>] =
+    &[own("geminga_subscription_blocked_seconds", |seconds| *seconds)];
+
+/// The same for a topic's producers.
+pub(super) const BLOCKED_PRODUCERS: &[Series<f64>] = &[own("geminga_producer_blocked_seconds", |seconds| *seconds)];
 
 /// These are for a namespace, and for the broker.
 pub(super) const NAMESPACE: &[Series<()>] = &[sum("pulsar_topics_count", |()| 1.0)];

@@ -1,7 +1,5 @@
 //! The figures of all loaded topics at one scrape, held as numbers until they are sent.
 
-use std::fmt::Write;
-use std::sync::Arc;
 use std::time::Duration;
 
 use cluster::Cluster;
@@ -10,9 +8,12 @@ use names::TopicName;
 use settings::Settings;
 use topic::stats::TopicStats;
 
+use super::pace::Pace;
 use super::series::{self, Series};
-use super::{Pace, label};
-use crate::totals;
+use super::text::{self, Kind, label};
+use crate::memory::ReplyMemory;
+use crate::refusal::Result;
+use crate::topic_stats;
 
 /// How many topics are asked at a time, which bounds the work that a scrape puts ahead of publishing.
 const TOPICS_AT_ONCE: usize = 32;
@@ -20,14 +21,32 @@ const TOPICS_AT_ONCE: usize = 32;
 /// A topic that takes longer to answer is left out.
 const TOPIC_TIMEOUT: Duration = Duration::from_secs(5);
 
-const ROWS_PER_PIECE: usize = 256;
+/// The text is sent in pieces of about this size.
+const PIECE_BYTES: usize = 32 * 1024;
+
+/// What a scrape expects to hold for each topic: one with a subscription and a name of ordinary length.
+const BYTES_PER_TOPIC: usize = 1024;
 
 /// Series that share their labels: one row for each set of labels, and one column for each series.
 struct Sheet {
     names: Vec<String>,
-    labels: Vec<Box<str>>,
-    values: Vec<f64>,
+    rows: Vec<Row>,
     is_summed: bool,
+    /// The memory that its rows take.
+    bytes: usize,
+}
+
+struct Row {
+    labels: Box<str>,
+    values: Box<[f64]>,
+}
+
+/// Where the next piece of text starts.
+#[derive(Default)]
+struct Progress {
+    sheet: usize,
+    column: usize,
+    row: usize,
 }
 
 impl Sheet {
@@ -35,35 +54,41 @@ impl Sheet {
     fn new<T>(series: &[Series<T>], is_summed: bool) -> Self {
         let names =
             series.iter().filter(|series| series.adds_up || !is_summed).map(|series| series.name.into()).collect();
-        Self { names, labels: Vec::new(), values: Vec::new(), is_summed }
+        Self { names, rows: Vec::new(), is_summed, bytes: 0 }
     }
 
     /// Starts a row, or in a summed sheet, adds to the last one if that has the same labels.
     fn add<T>(&mut self, labels: &str, series: &[Series<T>], of: &T) {
-        if !self.is_summed || self.labels.last().is_none_or(|last| **last != *labels) {
-            self.labels.push(labels.into());
-            self.values.resize(self.labels.len() * self.names.len(), 0.0);
+        if !self.is_summed || self.rows.last().is_none_or(|last| *last.labels != *labels) {
+            self.start_row(labels);
         }
-        let start = self.values.len() - self.names.len();
+        let row = self.rows.last_mut().expect("a row was just found or started");
         let series = series.iter().filter(|series| series.adds_up || !self.is_summed);
-        self.values[start..].iter_mut().zip(series).for_each(|(total, series)| *total += (series.value)(of));
+        row.values.iter_mut().zip(series).for_each(|(total, series)| *total += (series.value)(of));
+    }
+
+    fn start_row(&mut self, labels: &str) {
+        self.rows.push(Row { labels: labels.into(), values: vec![0.0; self.names.len()].into() });
+        // The list of rows may be up to twice as long as it needs to be.
+        self.bytes += 2 * size_of::<Row>() + labels.len() + self.names.len() * size_of::<f64>();
     }
 
     /// The same series for the whole broker, which has them even with no topic.
     fn of_broker<T>(series: &[Series<T>], labels: &str) -> Self {
         let names: Vec<_> = series.iter().map(|series| series.name.replace("pulsar_", "pulsar_broker_")).collect();
-        Self { labels: vec![labels.into()], values: vec![0.0; names.len()], names, is_summed: true }
+        let mut sheet = Self { names, rows: Vec::new(), is_summed: true, bytes: 0 };
+        sheet.start_row(labels);
+        sheet
     }
 
-    fn piece(&self, column: usize, first_row: usize) -> String {
-        let (name, mut text) = (&self.names[column], String::new());
-        if first_row == 0 {
-            let _ = writeln!(text, "# TYPE {name} {}", if name.ends_with("_total") { "counter" } else { "gauge" });
+    /// Writes one sample, after its series' type if it is the first.
+    fn write(&self, column: usize, row: usize, text: &mut String) {
+        let name = &self.names[column];
+        if row == 0 {
+            text::write_type(text, name, if name.ends_with("_total") { Kind::Counter } else { Kind::Gauge });
         }
-        for (row, labels) in self.labels.iter().enumerate().skip(first_row).take(ROWS_PER_PIECE) {
-            let _ = writeln!(text, "{name}{{{labels}}} {}", self.values[row * self.names.len() + column]);
-        }
-        text
+        let Row { labels, values } = &self.rows[row];
+        text::write_sample(text, name, labels, values[column]);
     }
 }
 
@@ -73,39 +98,51 @@ pub(super) struct Snapshot {
     namespaces: Sheet,
     topics: Sheet,
     subscriptions: Sheet,
-    blocked: Sheet,
+    blocked_subscriptions: Sheet,
+    blocked_producers: Sheet,
     consumers: Sheet,
     producers: Sheet,
 }
 
 impl Snapshot {
-    pub(super) async fn take(cluster: &Cluster) -> Self {
+    pub(super) async fn take(cluster: &Cluster, memory: &ReplyMemory) -> Result<Self> {
+        // One piece is being written while the next is made.
+        let text_bytes = 3 * PIECE_BYTES;
+        let topic_count = cluster.loaded_topics().len();
+        memory.wait_for_room(text_bytes + topic_count * BYTES_PER_TOPIC).await?;
+        memory.reserve(text_bytes)?;
         let settings = cluster.settings();
         let mut topics: Vec<_> = cluster.loaded_topics().into_iter().map(|(_, topic)| topic).collect();
         topics.sort_unstable_by(|left, right| left.name().namespace().as_str().cmp(right.name().namespace().as_str()));
         let asked = stream::iter(topics).map(|topic| async move {
-            let stats = tokio::time::timeout(TOPIC_TIMEOUT, totals::of_topic(&topic)).await.ok()?.ok()?;
+            let stats = tokio::time::timeout(TOPIC_TIMEOUT, topic_stats::of(&topic)).await.ok()?.ok()?;
             Some((topic, stats))
         });
-        let (mut snapshot, mut answers) = (Self::new(&settings), asked.buffered(TOPICS_AT_ONCE));
+        let mut snapshot = Self::new(&settings);
+        let mut answers = asked.buffered(TOPICS_AT_ONCE);
         let mut pace = Pace::new();
         while let Some(answer) = answers.next().await {
+            if let Some((topic, stats)) = answer {
+                let before = snapshot.bytes();
+                snapshot.add(&settings, topic.name(), &stats);
+                memory.reserve(snapshot.bytes() - before)?;
+            }
             pace.rest().await;
-            answer.into_iter().for_each(|(topic, stats)| snapshot.add(&settings, topic.name(), &stats));
         }
-        snapshot
+        Ok(snapshot)
     }
 
     fn new(settings: &Settings) -> Self {
-        let (of_broker, is_summed) =
-            (label("cluster", &settings.cluster_name), !settings.expose_topic_level_metrics_in_prometheus);
+        let of_broker = label("cluster", &settings.cluster_name);
+        let is_summed = !settings.expose_topic_level_metrics_in_prometheus;
         Self {
             broker_counts: Sheet::of_broker(series::NAMESPACE, &of_broker),
             broker: Sheet::of_broker(&series::TOPIC[..series::BROKER_TOTALS], &of_broker),
             namespaces: Sheet::new(series::NAMESPACE, true),
             topics: Sheet::new(series::TOPIC, is_summed),
             subscriptions: Sheet::new(series::SUBSCRIPTION, is_summed),
-            blocked: Sheet::new(series::BLOCKED, false),
+            blocked_subscriptions: Sheet::new(series::BLOCKED_SUBSCRIPTION, false),
+            blocked_producers: Sheet::new(series::BLOCKED_PRODUCERS, false),
             consumers: Sheet::new(series::CONSUMER, false),
             producers: Sheet::new(series::PRODUCER, false),
         }
@@ -128,6 +165,10 @@ impl Snapshot {
         }
         let of_topic = format!("{of_namespace},{}", label("topic", name.as_str()));
         self.topics.add(&of_topic, series::TOPIC, stats);
+        for (reason, seconds) in &stats.producer_blocked_seconds {
+            let labels = format!("{of_topic},{}", label("reason", reason));
+            self.blocked_producers.add(&labels, series::BLOCKED_PRODUCERS, seconds);
+        }
         for producer in stats.publishers.iter().filter(|_| settings.expose_producer_level_metrics_in_prometheus) {
             let labels = format!(
                 "{of_topic},{},producer_id=\"{}\"",
@@ -140,7 +181,8 @@ impl Snapshot {
             let of_subscription = format!("{of_topic},{}", label("subscription", name));
             self.subscriptions.add(&of_subscription, series::SUBSCRIPTION, subscription);
             for (reason, seconds) in &subscription.blocked_seconds {
-                self.blocked.add(&format!("{of_subscription},{}", label("reason", reason)), series::BLOCKED, seconds);
+                let labels = format!("{of_subscription},{}", label("reason", reason));
+                self.blocked_subscriptions.add(&labels, series::BLOCKED_SUBSCRIPTION, seconds);
             }
             // Consumers may share a name, and Prometheus refuses two samples with the same labels.
             let consumers =
@@ -155,18 +197,44 @@ impl Snapshot {
         }
     }
 
-    fn sheets(&self) -> [&Sheet; 8] {
-        let Self { broker_counts, broker, namespaces, topics, subscriptions, blocked, consumers, producers } = self;
-        [broker_counts, broker, namespaces, topics, subscriptions, blocked, consumers, producers]
+    fn sheets(&self) -> [&Sheet; 9] {
+        [
+            &self.broker_counts,
+            &self.broker,
+            &self.namespaces,
+            &self.topics,
+            &self.subscriptions,
+            &self.blocked_subscriptions,
+            &self.blocked_producers,
+            &self.consumers,
+            &self.producers,
+        ]
+    }
+
+    fn bytes(&self) -> usize {
+        self.sheets().iter().map(|sheet| sheet.bytes).sum()
     }
 
     /// The text, with all samples of a series together, as Prometheus asks.
-    pub(super) fn pieces(self: Arc<Self>) -> impl Iterator<Item = String> {
-        let shapes = self.sheets().map(|sheet| (sheet.names.len(), sheet.labels.len())).into_iter().enumerate();
-        let columns = shapes.flat_map(|(sheet, (columns, rows))| (0..columns).map(move |column| (sheet, column, rows)));
-        let starts = columns
-            .flat_map(|(sheet, column, rows)| (0..rows).step_by(ROWS_PER_PIECE).map(move |row| (sheet, column, row)));
-        starts.map(move |(sheet, column, row)| self.sheets()[sheet].piece(column, row))
+    pub(super) fn pieces(self) -> impl Iterator<Item = String> {
+        let mut progress = Progress::default();
+        std::iter::repeat_with(move || self.piece(&mut progress)).take_while(|piece| !piece.is_empty())
+    }
+
+    fn piece(&self, progress: &mut Progress) -> String {
+        let sheets = self.sheets();
+        let mut text = String::with_capacity(PIECE_BYTES + PIECE_BYTES / 8);
+        while let Some(sheet) = sheets.get(progress.sheet).filter(|_| text.len() < PIECE_BYTES) {
+            if progress.column == sheet.names.len() {
+                *progress = Progress { sheet: progress.sheet + 1, column: 0, row: 0 };
+            } else if progress.row == sheet.rows.len() {
+                *progress = Progress { sheet: progress.sheet, column: progress.column + 1, row: 0 };
+            } else {
+                sheet.write(progress.column, progress.row, &mut text);
+                progress.row += 1;
+            }
+        }
+        text
     }
 }
 
@@ -175,10 +243,12 @@ mod tests {
     use super::*;
 
     fn render(settings: &Settings, topics: impl Iterator<Item = String>) -> String {
-        let (mut snapshot, mut stats) = (Snapshot::new(settings), TopicStats::default());
+        let mut snapshot = Snapshot::new(settings);
+        let mut stats = TopicStats::default();
         stats.msg_in_counter = 2;
+        stats.producer_blocked_seconds.insert("quota", 1.5);
         topics.for_each(|name| snapshot.add(settings, &TopicName::parse(&name).unwrap(), &stats));
-        Arc::new(snapshot).pieces().collect()
+        snapshot.pieces().collect()
     }
 
     fn samples<'a>(text: &'a str, name: &str) -> Vec<&'a str> {
@@ -191,6 +261,13 @@ mod tests {
         assert_eq!(samples(&text, "pulsar_in_messages_total").len(), 600);
         assert_eq!(samples(&text, "# TYPE pulsar_in_messages_total"), [" counter"]);
         assert_eq!(samples(&text, "pulsar_broker_topics_count"), [r#"{cluster="standalone"} 600"#]);
+    }
+
+    #[test]
+    fn a_wait_of_producers_is_shown_with_its_reason() {
+        let text = render(&Settings::default(), ["a/b/x".to_owned()].into_iter());
+        let expected = r#"{cluster="standalone",namespace="a/b",topic="persistent://a/b/x",reason="quota"} 1.5"#;
+        assert_eq!(samples(&text, "geminga_producer_blocked_seconds"), [expected]);
     }
 
     #[test]

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::json;
 use settings::Settings;
 
-use super::{Table, done};
+use crate::access::Rule::{Anyone, Metrics, Open, SuperUser};
 use crate::call::Call;
-use crate::gate::Rule::{Anyone, Metrics, Open, SuperUser};
 use crate::prometheus;
-use crate::reply::{Refusal, Reply, Result};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result, done};
+use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
     table.under(&[""]).get("/metrics", Metrics, prometheus::scrape).get("/status.html", Open, status);
@@ -55,19 +56,19 @@ async fn health(call: Call) -> Result {
 
 async fn list(call: Call) -> Result {
     require_own_cluster(&call).await?;
-    Reply::json(call.cluster.brokers().await?.into_iter().map(|broker| broker.id).collect::<Vec<_>>())
+    call.reply(call.cluster.brokers().await?.into_iter().map(|broker| broker.id).collect::<Vec<_>>())
 }
 
 async fn leader(call: Call) -> Result {
     let leader = call.cluster.leader().await?;
-    Reply::json(json!({"brokerId": leader.id, "serviceUrl": leader.addresses.web_url.or(leader.addresses.web_url_tls)}))
+    call.reply(json!({"brokerId": leader.id, "serviceUrl": leader.addresses.web_url.or(leader.addresses.web_url_tls)}))
 }
 
 async fn owned_bundles(call: Call) -> Result {
     require_own_cluster(&call).await?;
     require_broker(&call, &call.param("broker")?).await?;
     let status = json!({"broker_assignment": "shared", "is_controlled": false, "is_active": true});
-    Reply::json(
+    call.reply(
         call.cluster.owned_bundles().iter().map(|bundle| (bundle.to_string(), &status)).collect::<BTreeMap<_, _>>(),
     )
 }
@@ -75,7 +76,7 @@ async fn owned_bundles(call: Call) -> Result {
 async fn require_own_cluster(call: &Call) -> Result<()> {
     if call.has("cluster") && call.param("cluster")? != call.cluster.settings().cluster_name {
         call.cluster.cluster(&call.param("cluster")?).await?;
-        return Err(Refusal::lacking("calls on another cluster"));
+        return Err(Refusal::unsupported("calls on another cluster"));
     }
     Ok(())
 }
@@ -87,27 +88,26 @@ async fn require_broker(call: &Call, id: &str) -> Result<()> {
     }
     let found = call.cluster.brokers().await?.into_iter().find(|broker| broker.id == id);
     let broker = found.ok_or_else(|| Refusal::not_found(format!("Broker {id:?} not found")))?;
-    let elsewhere = Refusal::new(axum::http::StatusCode::TEMPORARY_REDIRECT, "That is another broker");
-    Err(Refusal { owner: Some(Box::new(broker.addresses)), ..elsewhere })
+    Err(Refusal::elsewhere(broker.addresses, "That is another broker"))
 }
 
 async fn stores(call: Call) -> Result {
     let url = &call.cluster.settings().metadata_store_url;
-    Reply::json(json!({
+    call.reply(json!({
         "metadataStoreUrl": url, "configurationMetadataStoreUrl": url, "zookeeperServers": url, "configurationStoreServers": url,
     }))
 }
 
-async fn dynamic_keys(_: Call) -> Result {
-    Reply::json(Settings::describe().iter().filter(|row| row.dynamic).map(|row| row.key).collect::<Vec<_>>())
+async fn dynamic_keys(call: Call) -> Result {
+    call.reply(Settings::describe().iter().filter(|row| row.dynamic).map(|row| row.key).collect::<Vec<_>>())
 }
 
 async fn overrides(call: Call) -> Result {
-    Reply::json(call.cluster.dynamic_settings().await?)
+    call.reply(call.cluster.dynamic_settings().await?)
 }
 
 async fn in_force(call: Call) -> Result {
-    Reply::json(call.cluster.settings().list().collect::<BTreeMap<_, _>>())
+    call.reply(call.cluster.settings().list().collect::<BTreeMap<_, _>>())
 }
 
 async fn change(call: Call) -> Result {

@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
-use futures::{StreamExt, stream};
-use names::{BundleName, Bundles, TopicName};
-use serde_json::{Value, json};
+use futures::{Stream, StreamExt, stream};
+use names::TopicName;
+use serde::Serialize;
 use topic::Topic;
 
-use super::{NAMESPACE, Table, done};
+use super::{listing, shapes};
+use crate::access::Rule::{Consume, Lookup, SuperUser, TenantAdmin};
 use crate::call::Call;
-use crate::gate::Rule::{Consume, Lookup, SuperUser, TenantAdmin};
 use crate::owner::{Action, TOPICS_AT_ONCE};
-use crate::reply::{Refusal, Reply, Result};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result, done};
+use crate::table::{NAMESPACE, Table};
 
 const BUNDLES_AT_ONCE: usize = 4;
 
@@ -41,19 +43,15 @@ pub(super) fn add(table: &mut Table) {
         .get("/bundle", Lookup, bundle_of);
 }
 
-pub(super) fn to_json(bundles: &Bundles) -> Value {
-    json!({"boundaries": bundles.boundaries(), "numBundles": bundles.ranges().len()})
-}
-
 async fn show(call: Call) -> Result {
-    Reply::json(to_json(&call.cluster.namespace(&call.namespace()?).await?.bundles))
+    call.reply(shapes::bundles(&call.cluster.namespace(&call.namespace()?).await?.bundles))
 }
 
 async fn lookup(call: Call) -> Result {
-    let (name, authoritative) = (call.topic_name()?, call.flag("authoritative"));
+    let name = call.topic_name()?;
     let header = call.parts.headers.get("x-pulsar-listenername").and_then(|name| name.to_str().ok());
     let listener = call.query::<String>("listenerName")?.or(header.filter(|name| !name.is_empty()).map(str::to_owned));
-    let found = call.cluster.lookup(&name, authoritative, listener.as_deref()).await?;
+    let found = call.cluster.lookup(&name, call.flag("authoritative"), listener.as_deref()).await?;
     // A listener often has no web address of its own.
     let brokers = call.cluster.brokers().await?;
     let broker =
@@ -61,8 +59,7 @@ async fn lookup(call: Call) -> Result {
     let has_web = found.addresses.web_url.is_some() || found.addresses.web_url_tls.is_some();
     let web = broker.filter(|_| !has_web).map_or(&found.addresses, |broker| &broker.addresses);
     if found.redirect {
-        let elsewhere = Refusal::new(StatusCode::TEMPORARY_REDIRECT, "Another broker is to serve it");
-        return Err(Refusal { owner: Some(Box::new(web.clone())), ..elsewhere });
+        return Err(Refusal::elsewhere(web.clone(), "Another broker is to serve it"));
     }
     let fields = [
         ("brokerId", broker.map(|broker| &broker.id)),
@@ -74,7 +71,7 @@ async fn lookup(call: Call) -> Result {
         ("httpUrl", web.web_url.as_ref()),
         ("httpUrlTls", web.web_url_tls.as_ref()),
     ];
-    Reply::json(fields.into_iter().filter(|(_, value)| value.is_some()).collect::<BTreeMap<_, _>>())
+    call.reply(fields.into_iter().filter(|(_, value)| value.is_some()).collect::<BTreeMap<_, _>>())
 }
 
 async fn bundle_of(call: Call) -> Result {
@@ -94,13 +91,14 @@ async fn split(call: Call) -> Result {
     let cuts: Vec<u32> = match call.query::<String>("splitAlgorithmName")?.as_deref() {
         None | Some("range_equally_divide") => Vec::new(),
         Some("specified_positions_divide") => {
-            let cuts = call.optional_body::<Vec<u32>>()?.filter(|cuts| !cuts.is_empty());
+            let cuts = call.body.optional::<Vec<u32>>()?.filter(|cuts| !cuts.is_empty());
             cuts.ok_or_else(|| {
                 Refusal::precondition("With specified_positions_divide, splitBoundaries must not be empty")
             })?
         }
         Some("topic_count_equally_divide") => {
-            let mut hashes: Vec<_> = topics_in(&call, &bundle).await?.iter().map(TopicName::hash_code).collect();
+            let mut hashes: Vec<_> =
+                listing::of_bundle(&call, &bundle).await?.iter().map(TopicName::hash_code).collect();
             hashes.sort_unstable();
             hashes.dedup();
             let middle = hashes.len() / 2;
@@ -108,7 +106,7 @@ async fn split(call: Call) -> Result {
             (middle > 0).then(|| hashes[middle] - (hashes[middle] - hashes[middle - 1]) / 2).into_iter().collect()
         }
         Some(name @ "flow_or_qps_equally_divide") => {
-            return Err(Refusal::lacking(format!("the split algorithm {name}")));
+            return Err(Refusal::unsupported(format!("the split algorithm {name}")));
         }
         Some(name) => {
             return Err(Refusal::precondition(format!("Unsupported namespace bundle split algorithm {name:?}")));
@@ -117,25 +115,23 @@ async fn split(call: Call) -> Result {
     done(call.cluster.split_bundle(&bundle, &cuts, call.flag("unload")).await)
 }
 
-/// The topics of a bundle, which must be one of its namespace's.
-pub(super) async fn topics_in(call: &Call, bundle: &BundleName) -> Result<Vec<TopicName>> {
-    if !call.cluster.namespace(&bundle.namespace).await?.bundles.has(bundle.range) {
-        return Err(Refusal::precondition(format!("Invalid bundle range: {bundle} is not a bundle of the namespace")));
-    }
-    let mut topics = call.cluster.topics(&bundle.namespace).await?;
-    topics.retain(|topic| bundle.contains(topic));
-    Ok(topics)
-}
-
 async fn hash_positions(call: Call) -> Result {
     let bundle = call.bundle()?;
     let asked = call.query_all("topics").map(|name| Ok(TopicName::parse(&name?)?)).collect::<Result<Vec<_>>>()?;
-    let mut topics = topics_in(&call, &bundle).await?;
+    let mut topics = listing::of_bundle(&call, &bundle).await?;
     topics.retain(|topic| asked.is_empty() || asked.contains(topic) || asked.contains(&topic.base()));
-    let positions: BTreeMap<_, _> = topics.iter().map(|topic| (topic.as_str(), topic.hash_code())).collect();
-    Reply::json(
-        json!({"namespace": bundle.namespace, "bundle": bundle.range.to_string(), "topicHashPositions": positions}),
-    )
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Positions<'a> {
+        namespace: &'a str,
+        bundle: String,
+        topic_hash_positions: BTreeMap<&'a str, u32>,
+    }
+    call.reply(Positions {
+        namespace: bundle.namespace.as_str(),
+        bundle: bundle.range.to_string(),
+        topic_hash_positions: topics.iter().map(|topic| (topic.as_str(), topic.hash_code())).collect(),
+    })
 }
 
 async fn clear(call: Call, topic: Topic) -> Result {
@@ -149,33 +145,45 @@ async fn unsubscribe(call: Call, topic: Topic) -> Result {
 /// Runs `action` on every topic of the call's bundle, or else of its namespace. Topics that lack the subscription are left out.
 async fn on_all_topics(call: Call, action: Action) -> Result {
     if call.has("bundle") {
-        let topics = topics_in(&call, &call.bundle()?).await?;
+        let topics = listing::of_bundle(&call, &call.bundle()?).await?;
         return done(on_bundle(&call, &action, topics).await);
     }
     let name = call.namespace()?;
-    let (bundles, mut groups) = (call.cluster.namespace(&name).await?.bundles.clone(), BTreeMap::<_, Vec<_>>::new());
-    for topic in call.cluster.topics(&name).await? {
+    let bundles = call.cluster.namespace(&name).await?.bundles.clone();
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for topic in listing::of_namespace(&call, &name).await? {
         groups.entry(bundles.range_of(topic.hash_code())).or_default().push(topic);
     }
     let outcomes = stream::iter(groups).map(|(range, topics)| {
-        let (call, action) = (call.clone(), action.clone());
+        let call = call.clone();
+        let action = action.clone();
         async move {
             let outcome = on_bundle(&call, &action, topics).await;
             let Err(Refusal { owner: Some(owner), .. }) = outcome else { return outcome };
-            let (mut segments, range): (Vec<_>, _) = (call.parts.uri.path().split('/').collect(), range.to_string());
+            let range = range.to_string();
+            let mut segments: Vec<_> = call.parts.uri.path().split('/').collect();
             segments.insert(NAMESPACE[0].split('/').count(), &range);
             call.forward(&owner, &segments.join("/")).await.map(drop)
         }
     });
-    let outcomes: Vec<_> = outcomes.buffer_unordered(BUNDLES_AT_ONCE).collect().await;
-    done(outcomes.into_iter().collect::<Result<()>>())
+    done(first_failure(outcomes.buffer_unordered(BUNDLES_AT_ONCE)).await)
 }
 
 async fn on_bundle(call: &Call, action: &Action, topics: Vec<TopicName>) -> Result<()> {
     let outcomes = stream::iter(topics).map(|name| {
-        let (call, action) = (call.clone(), action.clone());
-        async move { action.here(&call, &name).await.err().filter(|refusal| refusal.status != StatusCode::NOT_FOUND) }
+        let call = call.clone();
+        let action = action.clone();
+        async move {
+            match action.here(&call, &name).await {
+                Err(refusal) if refusal.status != StatusCode::NOT_FOUND => Err(refusal),
+                _ => Ok(()),
+            }
+        }
     });
-    let refusals: Vec<_> = outcomes.buffer_unordered(TOPICS_AT_ONCE).collect().await;
-    refusals.into_iter().flatten().next().map_or(Ok(()), Err)
+    first_failure(outcomes.buffer_unordered(TOPICS_AT_ONCE)).await
+}
+
+/// Runs all of `outcomes` to their end, and keeps only the first failure.
+async fn first_failure(outcomes: impl Stream<Item = Result<()>>) -> Result<()> {
+    outcomes.fold(Ok(()), |first, next| std::future::ready(first.and(next))).await
 }

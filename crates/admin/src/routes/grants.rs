@@ -1,17 +1,20 @@
 //! Who may produce and consume: grants on namespaces, topics and subscriptions.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use auth::{Action, Grants, ROLE_BYTES_MAX};
 use cluster::{Namespace, TopicInfo};
 use names::TopicName;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
-use super::{NAMESPACE, TOPIC, Table, namespaces, topics};
-use crate::call::{Call, convert};
-use crate::gate::Rule::{SuperUser, TenantAdmin};
-use crate::reply::{Refusal, Reply, Result};
+use super::records;
+use crate::access::Rule::{SuperUser, TenantAdmin};
+use crate::call::Call;
+use crate::json::Fields;
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result};
+use crate::table::{NAMESPACE, TOPIC, Table};
 
 pub(super) fn add(table: &mut Table) {
     for level in [NAMESPACE, TOPIC] {
@@ -25,7 +28,9 @@ pub(super) fn add(table: &mut Table) {
         .under(NAMESPACE)
         .get("/permissions/subscription", TenantAdmin, show_subscriptions)
         .post("/permissions/subscription/{subscription}", TenantAdmin, grant_subscription)
-        .delete("/permissions/{subscription}/{role}", TenantAdmin, revoke_subscription);
+        .delete("/permissions/{subscription}/{role}", TenantAdmin, revoke_subscription)
+        // Pulsar has no such route, since there a reservation ends with its last role.
+        .delete("/reservedSubscriptions/{subscription}", TenantAdmin, open_subscription);
     // These name their tenants in the body, which is not read until the caller has been let in.
     table
         .under(&["/admin/v2/namespaces"])
@@ -40,8 +45,8 @@ fn check_role(role: &str) -> Result<()> {
 
 async fn update(call: &Call, change: impl Fn(&mut Grants) + Send + Sync) -> Result {
     match call.has("topic") {
-        true => topics::update(call, "permissions", |info| change(&mut info.grants)).await,
-        false => namespaces::update(call, |namespace| change(&mut namespace.grants)).await,
+        true => records::update_topic(call, "permissions", |info| change(&mut info.grants)).await,
+        false => records::update_namespace(call, |namespace| change(&mut namespace.grants)).await,
     }
 }
 
@@ -53,11 +58,12 @@ async fn show(call: Call) -> Result {
             roles.entry(role.clone()).or_default().extend(actions);
         }
     }
-    Reply::json(roles)
+    call.reply(roles)
 }
 
 async fn grant(call: Call) -> Result {
-    let (role, actions): (_, BTreeSet<Action>) = (call.param("role")?, call.body()?);
+    let role = call.param("role")?;
+    let actions: BTreeSet<Action> = call.body.required()?;
     check_role(&role)?;
     update(&call, |grants| drop(grants.roles.insert(role.clone(), actions.clone()))).await
 }
@@ -68,26 +74,29 @@ async fn revoke(call: Call) -> Result {
 }
 
 async fn show_subscriptions(call: Call) -> Result {
-    Reply::json(&call.cluster.namespace(&call.namespace()?).await?.grants.subscriptions)
+    call.reply(call.cluster.namespace(&call.namespace()?).await?.grants.reserved_subscriptions())
 }
 
 async fn grant_subscription(call: Call) -> Result {
-    let (subscription, roles): (_, BTreeSet<String>) = (call.subscription()?, call.body()?);
+    let subscription = call.subscription()?;
+    let roles: BTreeSet<String> = call.body.required()?;
     roles.iter().try_for_each(|role| check_role(role))?;
-    update(&call, |grants| drop(grants.subscriptions.insert(subscription.clone(), roles.clone()))).await
+    update(&call, |grants| grants.reserve_subscription(&subscription, roles.clone())).await
 }
 
 async fn revoke_subscription(call: Call) -> Result {
-    let (subscription, role) = (call.subscription()?, call.param("role")?);
-    let change = |grants: &mut Grants| {
-        grants.subscriptions.get_mut(&subscription).map(|roles| roles.remove(&role));
-        grants.subscriptions.retain(|_, roles| !roles.is_empty());
-    };
-    update(&call, change).await
+    let subscription = call.subscription()?;
+    let role = call.param("role")?;
+    update(&call, |grants| grants.revoke_subscription(&subscription, &role)).await
+}
+
+async fn open_subscription(call: Call) -> Result {
+    let subscription = call.subscription()?;
+    update(&call, |grants| drop(grants.subscriptions.remove(&subscription))).await
 }
 
 #[derive(Deserialize)]
-struct TopicGrant {
+pub(super) struct TopicGrant {
     topic: String,
     role: String,
     #[serde(default)]
@@ -97,7 +106,7 @@ struct TopicGrant {
 /// Every row is checked before any is stored.
 async fn change_many(call: Call, is_grant: bool) -> Result {
     let mut rows = Vec::new();
-    for row in call.body::<Vec<TopicGrant>>()? {
+    for row in call.body.required::<Vec<TopicGrant>>()? {
         let name = TopicName::parse(&row.topic)?;
         check_role(&row.role)?;
         if name.partition_index().is_some() {
@@ -120,24 +129,41 @@ async fn change_many(call: Call, is_grant: bool) -> Result {
     Ok(Reply::Empty)
 }
 
+type Roles = BTreeMap<String, BTreeSet<Action>>;
+
 /// The `auth_policies` in the JSON of a whole namespace.
-pub(super) async fn of_namespace(call: &Call, namespace: &Namespace) -> Result<Value> {
-    let infos = call.cluster.topic_infos(&call.namespace()?).await?;
-    let granted = infos.iter().filter(|(_, info)| !info.grants.roles.is_empty());
-    Ok(json!({
-        "namespace_auth": namespace.grants.roles,
-        "destination_auth": granted.map(|(name, info)| (name, &info.grants.roles)).collect::<BTreeMap<_, _>>(),
-        "subscription_auth_roles": namespace.grants.subscriptions,
-    }))
+#[derive(Serialize)]
+pub(super) struct AuthPolicies<'a> {
+    namespace_auth: &'a Roles,
+    destination_auth: BTreeMap<&'a TopicName, &'a Roles>,
+    subscription_auth_roles: BTreeMap<&'a str, Vec<&'a str>>,
+}
+
+impl<'a> AuthPolicies<'a> {
+    pub(super) fn new(namespace: &'a Namespace, topics: &'a [(TopicName, Arc<TopicInfo>)]) -> Self {
+        let granted = topics.iter().filter(|(_, info)| !info.grants.roles.is_empty());
+        Self {
+            namespace_auth: &namespace.grants.roles,
+            destination_auth: granted.map(|(name, info)| (name, &info.grants.roles)).collect(),
+            subscription_auth_roles: namespace.grants.reserved_subscriptions(),
+        }
+    }
 }
 
 /// The grants in the `auth_policies` of a new namespace.
-pub(super) fn read_all(policies: &Value) -> Result<Grants> {
-    if policies["destination_auth"].as_object().is_some_and(|topics| !topics.is_empty()) {
+pub(super) fn read_all(policies: &Fields<'_>) -> Result<Grants> {
+    let on_topics = policies.get("destination_auth");
+    if on_topics.is_object() && !on_topics.is_empty() {
         return Err(Refusal::precondition("destination_auth must be empty: grant on a topic once it exists"));
     }
-    let fields = json!({"roles": policies["namespace_auth"], "subscriptions": policies["subscription_auth_roles"]});
-    let grants: Grants = convert("auth_policies", fields)?;
+    let mut grants = Grants::default();
+    grants.roles = policies.get("namespace_auth").read::<Option<_>>("auth_policies")?.unwrap_or_default();
     grants.roles.keys().try_for_each(|role| check_role(role))?;
+    let reserved: Option<BTreeMap<String, BTreeSet<String>>> =
+        policies.get("subscription_auth_roles").read("auth_policies")?;
+    for (subscription, roles) in reserved.unwrap_or_default() {
+        roles.iter().try_for_each(|role| check_role(role))?;
+        grants.reserve_subscription(&subscription, roles);
+    }
     Ok(grants)
 }

@@ -12,15 +12,23 @@ use protocol::{CompressionType, MessageId, MessageMetadata, entry};
 use serde_json::{Value, json};
 use topic::{Message, Topic};
 
-use super::{TOPIC, Table, topics};
+use super::shapes;
+use crate::access::Rule::Consume;
 use crate::call::Call;
-use crate::gate::Rule::Consume;
 use crate::header_case;
-use crate::owner::{Action, on_one};
-use crate::reply::{Refusal, Reply, Result};
+use crate::owner::{Action, on_one, require_persistent};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result};
+use crate::table::{TOPIC, Table};
 
 /// The most headers that a list in a message's metadata becomes.
 const REPEATS_MAX: usize = 64;
+
+/// The most metadata that is shown as headers. HTTP clients refuse a reply long before its headers are this large.
+const METADATA_BYTES_MAX: usize = 512 * 1024;
+
+/// A byte of a property may take six once it is escaped, and the escaped text is copied on its way to the socket.
+const HEADER_BYTES_PER_METADATA_BYTE: usize = 24;
 
 pub(super) fn add(table: &mut Table) {
     let one = |what: &'static str, action: Action| move |call| on_one(call, action.clone(), what);
@@ -34,23 +42,14 @@ pub(super) fn add(table: &mut Table) {
         .get("/subscription/{subscription}/position/{position}", Consume, one("Peek messages", Action::new(peek)));
 }
 
-pub(super) fn id_json(id: MessageId, partition: Option<u32>, batch_index: Option<u32>) -> Value {
-    json!({
-        "ledgerId": id.ledger,
-        "entryId": id.entry,
-        "partitionIndex": partition.map_or(-1, i64::from),
-        "batchIndex": batch_index.map_or(-1, i64::from),
-    })
-}
-
 fn require_messages(topic: &Topic) -> Result<()> {
-    topics::require_persistent(topic, StatusCode::METHOD_NOT_ALLOWED, "stored messages")
+    require_persistent(topic, StatusCode::METHOD_NOT_ALLOWED, "stored messages")
 }
 
-async fn last_id(_: Call, topic: Topic) -> Result {
+async fn last_id(call: Call, topic: Topic) -> Result {
     require_messages(&topic)?;
     let last = topic.last_message().await?;
-    Reply::json(id_json(last.id, topic.name().partition_index(), last.batch_index))
+    call.reply(shapes::message_id(last.id, topic.name().partition_index(), last.batch_index))
 }
 
 /// For a time after the last message, this is the id that the next will have.
@@ -61,7 +60,7 @@ async fn id_at(call: Call, topic: Topic) -> Result {
         Err(topic::Error::MessageNotFound) => MessageId { entry: last.entry + 1, ..last },
         found => found?,
     };
-    Reply::json(id_json(id, topic.name().partition_index(), None))
+    call.reply(shapes::message_id(id, topic.name().partition_index(), None))
 }
 
 async fn bytes_from(call: Call, topic: Topic) -> Result {
@@ -71,17 +70,23 @@ async fn bytes_from(call: Call, topic: Topic) -> Result {
         ledger_id: i64,
         entry_id: i64,
     }
-    let id: Id = call.body()?;
-    Reply::json(topic.bytes_from(MessageId { ledger: id.ledger_id, entry: id.entry_id }).await?)
+    let id: Id = call.body.required()?;
+    call.reply(topic.bytes_from(MessageId { ledger: id.ledger_id, entry: id.entry_id }).await?)
+}
+
+/// Sets memory aside for an entry that is about to be read, whose size is not yet known.
+async fn prepare_read(call: &Call, topic: &Topic) -> Result<()> {
+    require_messages(topic)?;
+    call.memory.wait_for_room(call.cluster.settings().max_message_size as usize).await
 }
 
 async fn by_id(call: Call, topic: Topic) -> Result {
-    require_messages(&topic)?;
+    prepare_read(&call, &topic).await?;
     show(&call, topic.message(MessageId { ledger: call.number("ledger")?, entry: call.number("entry")? }).await?).await
 }
 
 async fn examine(call: Call, topic: Topic) -> Result {
-    require_messages(&topic)?;
+    prepare_read(&call, &topic).await?;
     let from_oldest = call.query::<String>("initialPosition")?.is_some_and(|end| end.eq_ignore_ascii_case("earliest"));
     let nth = call.query::<i64>("messagePosition")?.unwrap_or(1).max(1).unsigned_abs();
     match topic.examine(!from_oldest, nth).await {
@@ -93,7 +98,7 @@ async fn examine(call: Call, topic: Topic) -> Result {
 }
 
 async fn peek(call: Call, topic: Topic) -> Result {
-    require_messages(&topic)?;
+    prepare_read(&call, &topic).await?;
     let nth = call.number::<std::num::NonZeroU64>("position")?.get();
     let message = match topic.peek(&call.subscription()?, nth).await {
         // Pulsar would create the subscription at the start. This shows the same, and leaves nothing that holds messages back.
@@ -106,19 +111,38 @@ async fn peek(call: Call, topic: Topic) -> Result {
 }
 
 async fn show(call: &Call, message: Message) -> Result {
-    let bytes_max = call.cluster.settings().max_batch_decompressed_size;
-    let decode = move || {
-        let unreadable = |error| Refusal::unprocessable(format!("Message {} cannot be decoded: {error}", message.id));
-        let (metadata, stored) = entry::parse(&message.entry).map_err(unreadable)?;
-        // Neither an encrypted payload nor one chunk of a payload can be decompressed by itself.
-        let is_opaque =
-            !metadata.encryption_keys.is_empty() || metadata.num_chunks_from_msg.is_some_and(|count| count > 1);
-        let payload =
-            if is_opaque { stored.into() } else { entry::payload(&message.entry, bytes_max).map_err(unreadable)? };
-        Ok::<_, Refusal>((headers(&message, &metadata), payload.into_owned()))
-    };
-    let (headers, payload) = tokio::task::spawn_blocking(decode).await.map_err(Refusal::unavailable)??;
+    call.memory.reserve(message.entry.len())?;
+    let call = call.clone();
+    let decoded = tokio::task::spawn_blocking(move || decode(&call, &message)).await;
+    let (headers, payload) = decoded.map_err(Refusal::unavailable)??;
     Reply::other((headers, header_case::spellings().await, payload))
+}
+
+fn decode(call: &Call, message: &Message) -> Result<(HeaderMap, Vec<u8>)> {
+    let unreadable = |error| Refusal::unprocessable(format!("Message {} cannot be decoded: {error}", message.id));
+    let (metadata, stored) = entry::parse(&message.entry).map_err(unreadable)?;
+    let metadata_bytes = message.entry.len() - stored.len();
+    if metadata_bytes > METADATA_BYTES_MAX {
+        let reason = format!(
+            "Message {} has more than {METADATA_BYTES_MAX} bytes of metadata, which is too much for headers",
+            message.id
+        );
+        return Err(Refusal::unprocessable(reason));
+    }
+    call.memory.reserve(metadata_bytes * HEADER_BYTES_PER_METADATA_BYTE)?;
+    // Neither an encrypted payload nor one chunk of a payload can be decompressed by itself.
+    let is_opaque = !metadata.encryption_keys.is_empty() || metadata.num_chunks_from_msg.is_some_and(|count| count > 1);
+    let payload = if is_opaque || metadata.compression.unwrap_or(0) == 0 {
+        call.memory.reserve(stored.len())?;
+        stored.to_vec()
+    } else {
+        let bytes_max = call.cluster.settings().max_batch_decompressed_size;
+        let stated = metadata.uncompressed_size.unwrap_or(0) as usize;
+        // A payload that states more than the limit is refused below, before anything is allocated.
+        call.memory.reserve(if stated > bytes_max { 0 } else { stated })?;
+        entry::payload(&message.entry, bytes_max).map_err(unreadable)?.into_owned()
+    };
+    Ok((headers(message, &metadata), payload))
 }
 
 fn headers(message: &Message, metadata: &MessageMetadata) -> HeaderMap {

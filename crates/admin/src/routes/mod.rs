@@ -1,46 +1,31 @@
-//! The table of routes. A row cannot be written without its [`Rule`].
+//! The handlers, in one file for each subject. Each file adds its rows to the table.
 
 mod brokers;
 mod bundles;
 mod grants;
-mod lacking;
+mod listing;
 mod messages;
 mod namespaces;
 mod policies;
+mod records;
 mod schemas;
+mod shapes;
 mod stats;
 mod subscriptions;
 mod tenants;
-#[cfg(test)]
-mod tests;
 mod topics;
+mod unsupported;
 
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 
-use axum::http::Method;
-use futures::FutureExt;
-use futures::future::BoxFuture;
-pub(crate) use lacking::missing;
+use settings::Settings;
+pub(crate) use unsupported::unsupported_feature;
 
-use crate::call::Call;
-use crate::gate::Rule;
-use crate::reply::Result;
-
-const NAMESPACE: &[&str] = &["/admin/v2/namespaces/{tenant}/{namespace}"];
-const TOPIC: &[&str] =
-    &["/admin/v2/persistent/{tenant}/{namespace}/{topic}", "/admin/v2/non-persistent/{tenant}/{namespace}/{topic}"];
-
-type Handler = Arc<dyn Fn(Call) -> BoxFuture<'static, Result> + Send + Sync>;
-
-pub(crate) struct Route {
-    pub(crate) method: Method,
-    pub(crate) path: Arc<str>,
-    pub(crate) rule: Rule,
-    pub(crate) handler: Handler,
-}
+use crate::json::Json;
+use crate::table::{Route, Table};
 
 pub(crate) fn all() -> Vec<Route> {
-    let mut table = Table { routes: Vec::new(), prefixes: &[] };
+    let mut table = Table::default();
     let parts = [
         brokers::add,
         tenants::add,
@@ -53,55 +38,27 @@ pub(crate) fn all() -> Vec<Route> {
         policies::add,
         grants::add,
         schemas::add,
-        lacking::add,
+        unsupported::add,
     ];
     parts.into_iter().for_each(|add| add(&mut table));
-    table.routes
+    table.into_routes()
 }
 
-struct Table {
-    routes: Vec<Route>,
-    prefixes: &'static [&'static str],
-}
-
-macro_rules! methods {
-    ($($name:ident: $($method:ident)*,)*) => {$(
-        fn $name<F>(&mut self, path: &str, rule: Rule, handler: impl Fn(Call) -> F + Send + Sync + 'static) -> &mut Self
-        where
-            F: Future<Output = Result> + Send + 'static,
-        {
-            self.add(&[$(Method::$method),*], path, rule, Arc::new(move |call| handler(call).boxed()))
-        }
-    )*};
-}
-
-impl Table {
-    /// The rows that follow are added under each of `prefixes`.
-    fn under(&mut self, prefixes: &'static [&'static str]) -> &mut Self {
-        self.prefixes = prefixes;
-        self
-    }
-
-    methods! {
-        get: GET,
-        put: PUT,
-        post: POST,
-        delete: DELETE,
-        put_or_post: PUT POST,
-    }
-
-    fn add(&mut self, methods: &[Method], path: &str, rule: Rule, handler: Handler) -> &mut Self {
-        for prefix in self.prefixes {
-            let path: Arc<str> = format!("{prefix}{path}").into();
-            let route =
-                |method: &Method| Route { method: method.clone(), path: path.clone(), rule, handler: handler.clone() };
-            self.routes.extend(methods.iter().map(route));
-        }
-        self
-    }
-}
-
-/// The reply of a route that only changes something.
-fn done<T, E: Into<crate::reply::Refusal>>(outcome: std::result::Result<T, E>) -> Result {
-    outcome.map(|_| crate::reply::Reply::Empty).map_err(Into::into)
+/// Reads `body` as each route would, for the fuzz target.
+pub(crate) fn read_in_every_shape(body: Json<'_>, settings: &Settings) {
+    let fields = body.fields();
+    let _ = unsupported::refuse_any(&fields);
+    let _ = policies::read_all(&fields, settings);
+    let _ = grants::read_all(&fields.get("auth_policies").fields());
+    policies::read_as_each(body);
+    let _ = body.read::<namespaces::Creation>("").map(|creation| creation.bundles());
+    let _ = body.read::<topics::Creation>("");
+    let _ = body.read::<subscriptions::Place>("");
+    let _ = body.read::<schemas::Upload>("").map(schemas::Upload::into_schema);
+    let _ = body.read::<Vec<grants::TopicGrant>>("");
+    let _ = body.read::<cluster::Tenant>("");
+    let _ = body.read::<cluster::ClusterInfo>("");
+    let _ = body.read::<BTreeMap<String, String>>("");
+    let _ = body.read::<BTreeSet<auth::Action>>("");
+    let _ = body.read::<Vec<u32>>("");
 }

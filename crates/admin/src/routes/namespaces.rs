@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cluster::Namespace;
 use names::Bundles;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{NAMESPACE, TOPIC, Table, bundles, done, grants, lacking, policies};
-use crate::call::{Call, convert};
-use crate::gate::Rule::{Lookup, TenantAdmin};
-use crate::reply::{Refusal, Reply, Result};
+use super::{grants, listing, policies, records, shapes, unsupported};
+use crate::access::Rule::{Lookup, TenantAdmin};
+use crate::call::Call;
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result, done};
+use crate::table::{NAMESPACE, TOPIC, Table};
 
 pub(super) fn add(table: &mut Table) {
     table.under(&["/admin/v2/namespaces"]).get("/{tenant}", TenantAdmin, list);
@@ -23,7 +24,7 @@ pub(super) fn add(table: &mut Table) {
         .get("/properties", TenantAdmin, properties)
         .put("/properties", TenantAdmin, add_properties)
         .delete("/properties", TenantAdmin, |call| async move {
-            update(&call, |namespace| namespace.properties.clear()).await
+            records::update_namespace(&call, |namespace| namespace.properties.clear()).await
         })
         .get("/property/{key}", TenantAdmin, property)
         .put("/property/{key}/{value}", TenantAdmin, set_property)
@@ -36,50 +37,40 @@ pub(super) fn add(table: &mut Table) {
         .under(TOPIC)
         .get("/replication", TenantAdmin, clusters)
         .post("/replication", TenantAdmin, set_clusters)
-        .delete("/replication", TenantAdmin, |call| async move { done(require(&call).await) });
-}
-
-/// Checks that the topic or else the namespace in the path exists.
-pub(super) async fn require(call: &Call) -> Result<()> {
-    call.cluster.namespace(&call.namespace()?).await?;
-    if call.has("topic") {
-        call.cluster.topic_info(&call.topic_name()?).await?;
-    }
-    Ok(())
-}
-
-pub(super) async fn update(call: &Call, mut change: impl FnMut(&mut Namespace) + Send) -> Result {
-    let change = |namespace: &mut Namespace| {
-        change(namespace);
-        Ok(())
-    };
-    done(call.cluster.update_namespace(&call.namespace()?, change).await)
+        .delete("/replication", TenantAdmin, |call| async move { done(records::require(&call).await) });
 }
 
 async fn list(call: Call) -> Result {
-    Reply::json(call.cluster.namespaces(&call.tenant()?).await?)
+    call.reply(call.cluster.namespaces(&call.tenant()?).await?)
 }
 
 /// Pulsar's `Policies`, which is all that it knows of a namespace.
 async fn show(call: Call) -> Result {
-    let (name, settings) = (call.namespace()?, call.cluster.settings());
+    #[derive(Serialize)]
+    struct Whole<'a> {
+        auth_policies: grants::AuthPolicies<'a>,
+        #[serde(flatten)]
+        rest: Value,
+    }
+    let name = call.namespace()?;
+    let settings = call.cluster.settings();
     let namespace = call.cluster.namespace(&name).await?;
-    let mut whole = json!({
-        "auth_policies": grants::of_namespace(&call, &namespace).await?,
+    let topics = call.cluster.topic_infos(&name).await?;
+    let mut rest = json!({
         "replication_clusters": [settings.cluster_name],
         "allowed_clusters": [],
-        "bundles": bundles::to_json(&namespace.bundles),
+        "bundles": shapes::bundles(&namespace.bundles),
         "properties": namespace.properties,
         "deleted": false,
     });
-    policies::write_all(&namespace.policies, &settings, &mut whole);
-    lacking::write_all(&mut whole);
-    Reply::json(whole)
+    policies::write_all(&namespace.policies, &settings, &mut rest);
+    unsupported::write_all(&mut rest);
+    call.reply(Whole { auth_policies: grants::AuthPolicies::new(&namespace, &topics), rest })
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Creation {
+pub(super) struct Creation {
     bundles: Cuts,
     properties: BTreeMap<String, String>,
     replication_clusters: BTreeSet<String>,
@@ -93,20 +84,30 @@ struct Cuts {
     num_bundles: i64,
 }
 
-async fn create(call: Call) -> Result {
-    let (name, body) = (call.namespace()?, call.value()?);
-    let creation = convert::<Option<Creation>>("the body", body.clone())?.unwrap_or_default();
-    let mut namespace = call.cluster.new_namespace();
-    if !creation.bundles.boundaries.is_empty() {
-        namespace.bundles = Bundles::parse_boundaries(&creation.bundles.boundaries)?;
-    } else if creation.bundles.num_bundles > 0 {
-        let count = creation.bundles.num_bundles.try_into().unwrap_or(u32::MAX);
-        namespace.bundles = Bundles::even(count).map_err(Refusal::bad_request)?;
+impl Creation {
+    /// The bundles that it asks for, if it asks for any.
+    pub(super) fn bundles(&self) -> Result<Option<Bundles>> {
+        let Cuts { boundaries, num_bundles } = &self.bundles;
+        if !boundaries.is_empty() {
+            return Ok(Some(Bundles::parse_boundaries(boundaries)?));
+        }
+        let count = (*num_bundles > 0).then(|| u32::try_from(*num_bundles).unwrap_or(u32::MAX));
+        count.map(Bundles::even).transpose().map_err(Refusal::bad_request)
     }
+}
+
+async fn create(call: Call) -> Result {
+    let name = call.namespace()?;
+    let creation: Creation = call.body.optional()?.unwrap_or_default();
+    let mut namespace = call.cluster.new_namespace();
+    namespace.bundles = creation.bundles()?.unwrap_or(namespace.bundles);
     check_clusters(&call, creation.replication_clusters.union(&creation.allowed_clusters)).await?;
-    lacking::refuse_any(&body)?;
-    namespace.policies = policies::read_all(&body, &call.cluster.settings())?;
-    namespace.grants = grants::read_all(&body["auth_policies"])?;
+    {
+        let fields = call.body.json()?.fields();
+        unsupported::refuse_any(&fields)?;
+        namespace.policies = policies::read_all(&fields, &call.cluster.settings())?;
+        namespace.grants = grants::read_all(&fields.get("auth_policies").fields())?;
+    }
     namespace.properties = creation.properties;
     done(call.cluster.create_namespace(&name, namespace).await)
 }
@@ -122,46 +123,50 @@ async fn topics(call: Call) -> Result {
         "ALL" => None,
         _ => return Err(Refusal::bad_request("mode must be PERSISTENT, NON_PERSISTENT or ALL")),
     };
-    let mut topics = call.cluster.topics(&call.namespace()?).await?;
+    let mut topics = listing::of_namespace(&call, &call.namespace()?).await?;
     topics.retain(|topic| wanted.is_none_or(|persistent| topic.is_persistent() == persistent));
-    Reply::json(topics)
+    call.reply(topics)
 }
 
 async fn properties(call: Call) -> Result {
-    Reply::json(&call.cluster.namespace(&call.namespace()?).await?.properties)
+    call.reply(&call.cluster.namespace(&call.namespace()?).await?.properties)
 }
 
 async fn add_properties(call: Call) -> Result {
-    let added: BTreeMap<String, String> = call.body()?;
-    update(&call, |namespace| namespace.properties.extend(added.clone())).await
+    let added: BTreeMap<String, String> = call.body.required()?;
+    records::update_namespace(&call, |namespace| namespace.properties.extend(added.clone())).await
 }
 
 async fn property(call: Call) -> Result {
     let namespace = call.cluster.namespace(&call.namespace()?).await?;
-    namespace.properties.get(&call.param("key")?).map_or(Ok(Reply::Empty), Reply::text)
+    let Some(value) = namespace.properties.get(&call.param("key")?) else { return Ok(Reply::Empty) };
+    call.memory.reserve(value.len())?;
+    Reply::text(value)
 }
 
 async fn set_property(call: Call) -> Result {
-    let (key, value) = (call.param("key")?, call.param("value")?);
-    update(&call, |namespace| drop(namespace.properties.insert(key.clone(), value.clone()))).await
+    let key = call.param("key")?;
+    let value = call.param("value")?;
+    records::update_namespace(&call, |namespace| drop(namespace.properties.insert(key.clone(), value.clone()))).await
 }
 
 async fn remove_property(call: Call) -> Result {
-    let (key, mut removed) = (call.param("key")?, None);
-    update(&call, |namespace| removed = namespace.properties.remove(&key)).await?;
+    let key = call.param("key")?;
+    let mut removed = None;
+    records::update_namespace(&call, |namespace| removed = namespace.properties.remove(&key)).await?;
     removed.map_or(Ok(Reply::Empty), Reply::text)
 }
 
 async fn clusters(call: Call) -> Result {
-    require(&call).await?;
+    records::require(&call).await?;
     let is_inherited = call.has("topic") && !call.flag("applied");
-    Reply::json(if is_inherited { Value::Null } else { json!([call.cluster.settings().cluster_name]) })
+    call.reply(if is_inherited { Value::Null } else { json!([call.cluster.settings().cluster_name]) })
 }
 
 /// Every namespace is in this cluster and no other, so there is nothing to store.
 async fn set_clusters(call: Call) -> Result {
-    let names: BTreeSet<String> = call.optional_body()?.unwrap_or_default();
-    require(&call).await?;
+    let names: BTreeSet<String> = call.body.optional()?.unwrap_or_default();
+    records::require(&call).await?;
     if names.is_empty() {
         return Err(Refusal::precondition("ClusterIds should not be null or empty"));
     }
@@ -172,9 +177,9 @@ async fn check_clusters(call: &Call, mut names: impl Iterator<Item = &String>) -
     let settings = call.cluster.settings();
     match names.find(|name| **name != settings.cluster_name) {
         None => Ok(()),
-        Some(name) if call.cluster.clusters().await?.contains(name) => Err(Refusal::lacking("geo-replication")),
+        Some(name) if call.cluster.clusters().await?.contains(name) => Err(Refusal::unsupported("geo-replication")),
         Some(name) => {
-            Err(Refusal::forbidden(format!("Invalid cluster id: {name:?} is not in the list of allowed clusters")))
+            Err(Refusal::forbidden(format_args!("Invalid cluster id: {name:?} is not in the list of allowed clusters")))
         }
     }
 }

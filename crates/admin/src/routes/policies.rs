@@ -5,10 +5,13 @@ use cluster::ErrorKind;
 use serde_json::{Value, json};
 use settings::{BacklogQuota, Policies, Settings};
 
-use super::{NAMESPACE, TOPIC, Table, done, topics};
-use crate::call::{Call, convert};
-use crate::gate::Rule::TenantAdmin;
-use crate::reply::{Refusal, Reply, Result};
+use super::records;
+use crate::access::Rule::TenantAdmin;
+use crate::call::Call;
+use crate::json::{Fields, Json};
+use crate::refusal::Refusal;
+use crate::reply::{Result, done};
+use crate::table::{NAMESPACE, TOPIC, Table};
 
 struct Policy {
     /// The route's last segment after a namespace, or empty if namespaces do not have it.
@@ -19,7 +22,7 @@ struct Policy {
     field: &'static str,
     get: fn(&Policies) -> Value,
     /// Null unsets it.
-    set: fn(&mut Policies, Value) -> Result<()>,
+    set: fn(&mut Policies, Json<'_>) -> Result<()>,
 }
 
 macro_rules! policy {
@@ -29,7 +32,7 @@ macro_rules! policy {
             on_topic: $on_topic,
             field: $field,
             get: |policies| json!(policies.$member),
-            set: |policies, value| convert("the policy", value).map(|value| policies.$member = value),
+            set: |policies, value| value.read("the policy").map(|value| policies.$member = value),
         }
     };
 }
@@ -88,7 +91,7 @@ pub(super) fn add(table: &mut Table) {
     for level in [NAMESPACE, TOPIC] {
         table
             .under(level)
-            .get("/backlogQuotaMap", TenantAdmin, |call| async move { Reply::json(quota_map(&stored(&call).await?)) })
+            .get("/backlogQuotaMap", TenantAdmin, |call| async move { call.reply(quota_map(&stored(&call).await?)) })
             .post("/backlogQuota", TenantAdmin, set_quota)
             .delete("/backlogQuota", TenantAdmin, set_quota);
         for policy in POLICIES {
@@ -98,15 +101,15 @@ pub(super) fn add(table: &mut Table) {
                 table
                     .get(&path, TenantAdmin, move |call| show(call, policy))
                     .put_or_post(&path, TenantAdmin, move |call| set(call, policy))
-                    .delete(&path, TenantAdmin, move |call| async move { store(&call, policy, Value::Null).await });
+                    .delete(&path, TenantAdmin, move |call| async move { store(&call, policy, Json::NULL).await });
             }
         }
     }
     table.under(TOPIC).get("/{subscription}/dispatchRate", TenantAdmin, |call| async move {
-        Reply::json(stored(&call).await?.subscription_dispatch_rate.filter(|_| call.flag("applied")))
+        call.reply(stored(&call).await?.subscription_dispatch_rate.filter(|_| call.flag("applied")))
     });
     table.under(TOPIC).delete("/policies", TenantAdmin, |call| async move {
-        topics::update(&call, "policy", |info| info.policies = Policies::default()).await
+        records::update_topic(&call, "policy", |info| info.policies = Policies::default()).await
     });
     table.under(NAMESPACE).get("/schemaAutoUpdateCompatibilityStrategy", TenantAdmin, old_strategy).put(
         "/schemaAutoUpdateCompatibilityStrategy",
@@ -132,19 +135,16 @@ impl Policy {
     }
 
     /// Sets it, with the checks that Pulsar makes on the value by itself.
-    fn apply(&self, policies: &mut Policies, value: Value) -> Result<()> {
+    fn apply(&self, policies: &mut Policies, value: Json<'_>) -> Result<()> {
         let name = [self.on_namespace, self.on_topic, self.field]
             .into_iter()
             .find(|name| !name.is_empty())
             .unwrap_or_default();
-        if convert::<i64>(name, value.clone()).is_ok_and(|number| number < 0) {
+        if value.read::<i64>(name).is_ok_and(|number| number < 0) {
             return Err(Refusal::precondition(format!("Invalid value for {name}: {name} must be 0 or more")));
         }
-        let mut value = if value == "UNDEFINED" || value == "" { Value::Null } else { value };
         // Go's library sends an empty text for a choice that was not made.
-        if let Value::Object(fields) = &mut value {
-            fields.retain(|_, field| *field != "");
-        }
+        let value = if value.is("UNDEFINED") || value.is("") { Json::NULL } else { value.without_empty_texts() };
         (self.set)(policies, value).map_err(|refusal| match self.field {
             "autoTopicCreationOverride" => {
                 Refusal::precondition(format!("Invalid configuration for {}: {}", self.field, refusal.reason))
@@ -158,7 +158,7 @@ impl Policy {
 async fn stored(call: &Call) -> Result<Policies> {
     let namespace = call.cluster.namespace(&call.namespace()?).await?;
     let own = match call.has("topic") {
-        true => call.cluster.topic_info(&topics::whole_topic(call, "policy")?).await?.policies.clone(),
+        true => call.cluster.topic_info(&records::whole_topic(call, "policy")?).await?.policies.clone(),
         false => namespace.policies.clone(),
     };
     Ok(if call.flag("applied") {
@@ -170,32 +170,33 @@ async fn stored(call: &Call) -> Result<Policies> {
 
 async fn show(call: Call, policy: &Policy) -> Result {
     let value = policy.shown(&stored(&call).await?, &call.cluster.settings(), call.has("topic"));
-    Reply::json(if value.is_null() && policy.field == "max_topics_per_namespace" { 0.into() } else { value })
+    call.reply(if value.is_null() && policy.field == "max_topics_per_namespace" { 0.into() } else { value })
 }
 
 /// A topic's two times come in the query, and a topic's policy is unset by giving no value.
 async fn set(call: Call, policy: &Policy) -> Result {
-    let value = match call.query::<String>(policy.on_topic)? {
-        Some(text) => text.into(),
-        None if call.has("topic") => call.value()?,
-        None => call.body()?,
+    let in_query = call.query::<String>(policy.on_topic)?.map(|text| json!(text).to_string());
+    let value = match &in_query {
+        Some(text) => Json::trusted(text),
+        None if call.has("topic") => call.body.json()?,
+        None => call.body.required_json()?,
     };
     store(&call, policy, value).await
 }
 
-async fn store(call: &Call, policy: &Policy, value: Value) -> Result {
-    let (settings, mut alone) = (call.cluster.settings(), Policies::default());
+async fn store(call: &Call, policy: &Policy, value: Json<'_>) -> Result {
+    let mut alone = Policies::default();
     policy.apply(&mut alone, value)?;
-    check(&alone, &settings)?;
+    check(&alone, &call.cluster.settings())?;
     let change = |policies: &mut Policies| {
-        let outcome = (policy.set)(policies, Value::Null);
+        let outcome = (policy.set)(policies, Json::NULL);
         *policies = alone.or(policies);
         let outcome = outcome.and_then(|()| check_quotas(policies, alone.retention.is_some()));
         outcome.map_err(|refusal| cluster::Error::new(ErrorKind::Precondition, refusal.reason))
     };
     done(match call.has("topic") {
         true => {
-            call.cluster.update_topic(&topics::whole_topic(call, "policy")?, |info| change(&mut info.policies)).await
+            call.cluster.update_topic(&records::whole_topic(call, "policy")?, |info| change(&mut info.policies)).await
         }
         false => call.cluster.update_namespace(&call.namespace()?, |namespace| change(&mut namespace.policies)).await,
     })
@@ -207,7 +208,7 @@ fn check(policies: &Policies, settings: &Settings) -> Result<()> {
         .flatten()
         .any(|rate| rate.relative_to_publish_rate)
     {
-        return Err(Refusal::lacking("relativeToPublishRate"));
+        return Err(Refusal::unsupported("relativeToPublishRate"));
     }
     policies.check(settings).map_err(|error| match error.to_string() {
         reason if reason.starts_with("Invalid retention") => Refusal::bad_request(reason),
@@ -242,11 +243,11 @@ async fn set_quota(call: Call) -> Result {
     let quota =
         quota.ok_or_else(|| Refusal::bad_request("backlogQuotaType must be destination_storage or message_age"))?;
     if call.parts.method == Method::DELETE {
-        return store(&call, quota, Value::Null).await;
+        return store(&call, quota, Json::NULL).await;
     }
-    let value: Value = call.body()?;
-    convert::<BacklogQuota>("the quota", value.clone())?;
-    if !value["policy"].is_string() {
+    let value = call.body.required_json()?;
+    value.read::<BacklogQuota>("the quota")?;
+    if !value.fields().get("policy").scalar().is_some_and(|policy| policy.is_string()) {
         return Err(Refusal::bad_request("The backlog quota is not valid: the attribute policy cannot be null"));
     }
     store(&call, quota, value).await
@@ -254,18 +255,20 @@ async fn set_quota(call: Call) -> Result {
 
 async fn old_strategy(call: Call) -> Result {
     let strategy = (COMPATIBILITY.get)(&stored(&call).await?);
-    Reply::json(OLD_STRATEGIES.iter().find(|(_, new)| strategy == *new).map(|(old, _)| old))
+    call.reply(OLD_STRATEGIES.iter().find(|(_, new)| strategy == *new).map(|(old, _)| old))
 }
 
-fn renamed(strategy: &Value) -> Option<Value> {
-    OLD_STRATEGIES.iter().find(|(old, _)| strategy == old).map(|(_, new)| Value::from(*new))
+/// The JSON of the strategy that an old one has become.
+fn renamed(strategy: Json<'_>) -> Option<String> {
+    let strategy = strategy.scalar()?;
+    OLD_STRATEGIES.iter().find(|(old, _)| strategy == *old).map(|(_, new)| json!(new).to_string())
 }
 
 async fn set_old_strategy(call: Call) -> Result {
-    let old: Value = call.body()?;
+    let old = call.body.required_json()?;
     let strategy =
-        renamed(&old).ok_or_else(|| Refusal::bad_request(format!("Unknown compatibility strategy {old}")))?;
-    store(&call, &COMPATIBILITY, strategy).await
+        renamed(old).ok_or_else(|| Refusal::bad_request(format_args!("Unknown compatibility strategy {old}")))?;
+    store(&call, &COMPATIBILITY, Json::trusted(&strategy)).await
 }
 
 /// Adds the policies to the JSON of a whole namespace.
@@ -283,29 +286,35 @@ pub(super) fn write_all(policies: &Policies, settings: &Settings, whole: &mut Va
 }
 
 /// Takes the policies from the JSON of a whole namespace.
-pub(super) fn read_all(whole: &Value, settings: &Settings) -> Result<Policies> {
+pub(super) fn read_all(whole: &Fields<'_>, settings: &Settings) -> Result<Policies> {
+    let of_this_cluster = |field: &str| whole.get(field).fields().get(&settings.cluster_name);
     let mut policies = Policies::default();
     for policy in POLICIES.iter().filter(|policy| !policy.field.is_empty()) {
-        let mut value = &whole[policy.field];
-        if policy.is_by_cluster() {
-            value = &value[&settings.cluster_name];
-        }
+        let mut value = if policy.is_by_cluster() { of_this_cluster(policy.field) } else { whole.get(policy.field) };
         if value.is_null() && policy.field == "topicDispatchRate" {
-            value = &whole["clusterDispatchRate"][&settings.cluster_name];
+            value = of_this_cluster("clusterDispatchRate");
         }
         // Pulsar's libraries send these for a policy that the caller did not set.
-        if *value != policy.shown(&Policies::default(), settings, false) {
-            policy.apply(&mut policies, value.clone())?;
+        if !value.is(policy.shown(&Policies::default(), settings, false)) {
+            policy.apply(&mut policies, value)?;
         }
     }
-    let old = renamed(&whole["schema_auto_update_compatibility_strategy"]).filter(|strategy| strategy != "FULL");
-    if let Some(strategy) = old.filter(|_| policies.schema_compatibility.is_none()) {
-        COMPATIBILITY.apply(&mut policies, strategy)?;
+    let old = whole.get("schema_auto_update_compatibility_strategy");
+    if let Some(strategy) = renamed(old).filter(|_| !old.is("Full") && policies.schema_compatibility.is_none()) {
+        COMPATIBILITY.apply(&mut policies, Json::trusted(&strategy))?;
     }
+    let quotas = whole.get("backlog_quota_map").fields();
     for quota in QUOTAS {
-        quota.apply(&mut policies, whole["backlog_quota_map"][quota.field].clone())?;
+        quota.apply(&mut policies, quotas.get(quota.field))?;
     }
     check(&policies, settings)?;
     check_quotas(&policies, false)?;
     Ok(policies)
+}
+
+/// Reads `value` as each policy by itself, for the fuzz target.
+pub(super) fn read_as_each(value: Json<'_>) {
+    for policy in POLICIES.iter().chain(QUOTAS) {
+        let _ = policy.apply(&mut Policies::default(), value);
+    }
 }

@@ -5,14 +5,18 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use names::TopicName;
 use schema::{Schema, Stored, Version};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 use settings::Compatibility;
 
-use super::Table;
+use crate::access::Rule::{Lookup, TenantAdmin};
 use crate::call::Call;
-use crate::gate::Rule::{Lookup, TenantAdmin};
-use crate::reply::{Refusal, Reply, Result, json_response};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result};
+use crate::table::Table;
+
+/// The most that the registry keeps for one topic.
+const ALL_VERSIONS_BYTES_MAX: usize = 16 << 20;
 
 pub(super) fn add(table: &mut Table) {
     table
@@ -27,16 +31,6 @@ pub(super) fn add(table: &mut Table) {
         .post("/version", Lookup, find);
 }
 
-impl From<schema::Error> for Refusal {
-    fn from(error: schema::Error) -> Self {
-        match error {
-            schema::Error::Incompatible(_) => Self::conflict(error),
-            schema::Error::Invalid(_) => Self::unprocessable(error),
-            _ => Self::unavailable(error),
-        }
-    }
-}
-
 /// The call's topic, whose namespace must exist.
 async fn subject(call: &Call) -> Result<TopicName> {
     let name = call.topic_name()?;
@@ -48,17 +42,33 @@ fn strategy(call: &Call, name: &TopicName) -> Compatibility {
     call.cluster.effective(name).schema_compatibility
 }
 
-fn posted(call: &Call) -> Result<Schema> {
-    #[derive(Deserialize)]
-    struct Payload {
-        r#type: String,
-        #[serde(default)]
-        schema: String,
-        #[serde(default)]
-        properties: BTreeMap<String, String>,
+/// Pulsar's `PostSchemaPayload`.
+#[derive(Deserialize)]
+pub(super) struct Upload {
+    r#type: String,
+    #[serde(default)]
+    schema: String,
+    #[serde(default)]
+    properties: BTreeMap<String, String>,
+}
+
+impl Upload {
+    pub(super) fn into_schema(self) -> Result<Schema> {
+        Ok(Schema::from_rest(&self.r#type, &self.schema, self.properties)?)
     }
-    let payload: Payload = call.body()?;
-    Ok(Schema::from_rest(&payload.r#type, &payload.schema, payload.properties)?)
+}
+
+fn posted(call: &Call) -> Result<Schema> {
+    call.body.required::<Upload>()?.into_schema()
+}
+
+/// A stored schema, which becomes JSON only while it is written.
+struct Shown<'a>(&'a Stored);
+
+impl Serialize for Shown<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        to_json(self.0).serialize(serializer)
+    }
 }
 
 fn to_json(stored: &Stored) -> Value {
@@ -79,31 +89,39 @@ fn version_json(version: Option<Version>) -> Value {
 async fn show(call: Call) -> Result {
     let version = call.has("version").then(|| call.number::<i64>("version")).transpose()?;
     let version = version.filter(|&version| version != -1).map(|version| Version(version.cast_unsigned()));
-    let stored = call.cluster.schemas().get(&subject(&call).await?, version).await?;
-    Reply::json(to_json(&stored.ok_or_else(|| Refusal::not_found("Schema not found"))?))
+    let stored = call.memory.fetch(call.cluster.schemas().get(&subject(&call).await?, version)).await?;
+    call.reply(to_json(&stored.ok_or_else(|| Refusal::not_found("Schema not found"))?))
+}
+
+async fn all_versions(call: &Call) -> Result<Vec<Stored>> {
+    let name = subject(call).await?;
+    call.memory.wait_for_room(ALL_VERSIONS_BYTES_MAX).await?;
+    let all = call.cluster.schemas().all(&name).await?;
+    call.memory.reserve(all.iter().map(|stored| stored.schema.data.len()).sum())?;
+    Ok(all)
 }
 
 async fn list(call: Call) -> Result {
-    let all = call.cluster.schemas().all(&subject(&call).await?).await?;
-    Reply::json(json!({"getSchemaResponses": all.iter().map(to_json).collect::<Vec<_>>()}))
+    let all = all_versions(&call).await?;
+    call.reply(BTreeMap::from([("getSchemaResponses", all.iter().map(Shown).collect::<Vec<_>>())]))
 }
 
 /// Schemas are not kept in ledgers here, so only the versions mean something.
 async fn metadata(call: Call) -> Result {
-    let all = call.cluster.schemas().all(&subject(&call).await?).await?;
+    let all = all_versions(&call).await?;
     let index: Vec<_> =
         all.iter().map(|stored| json!({"ledgerId": -1, "entryId": -1, "version": stored.version.0})).collect();
-    Reply::json(json!({"info": index.last().ok_or_else(|| Refusal::not_found("Schema not found"))?, "index": index}))
+    call.reply(json!({"info": index.last().ok_or_else(|| Refusal::not_found("Schema not found"))?, "index": index}))
 }
 
 async fn upload(call: Call) -> Result {
     let name = subject(&call).await?;
     let version = call.cluster.schemas().upload(&name, &posted(&call)?, strategy(&call, &name)).await?;
-    Reply::json(json!({"version": version_json(Some(version))}))
+    call.reply(json!({"version": version_json(Some(version))}))
 }
 
 async fn delete(call: Call) -> Result {
-    Reply::json(version_json(call.cluster.schemas().delete(&subject(&call).await?).await?))
+    call.reply(version_json(call.cluster.schemas().delete(&subject(&call).await?).await?))
 }
 
 async fn test(call: Call) -> Result {
@@ -114,9 +132,9 @@ async fn test(call: Call) -> Result {
         outcome => outcome.map(|()| true)?,
     };
     let answer = json!({"compatibility": is_compatible, "schemaCompatibilityStrategy": strategy});
-    Reply::other(json_response(StatusCode::ACCEPTED, &answer))
+    Reply::other((StatusCode::ACCEPTED, call.reply(answer)?))
 }
 
 async fn find(call: Call) -> Result {
-    Reply::json(version_json(call.cluster.schemas().find(&subject(&call).await?, &posted(&call)?).await?))
+    call.reply(version_json(call.cluster.schemas().find(&subject(&call).await?, &posted(&call)?).await?))
 }

@@ -4,15 +4,35 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
 use names::TopicName;
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use topic::Topic;
 
-use super::{TOPIC, Table, topics};
+use super::shapes;
+use crate::access::Rule::{Consume, Lookup, SuperUser};
 use crate::call::Call;
-use crate::gate::Rule::{Consume, Lookup, SuperUser};
-use crate::owner::{self, Action, TOPICS_AT_ONCE, on_each};
-use crate::reply::{Refusal, Reply, Result};
-use crate::totals;
+use crate::owner::{self, Action, Answers, NAME_OVERHEAD_BYTES, read_each};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result};
+use crate::table::{TOPIC, Table};
+use crate::{topic_stats, totals};
+
+/// How many times its JSON text a tree of values takes.
+const TREE_BYTES_PER_TEXT_BYTE: usize = 6;
+
+/// How many topics' stats are held at a time for the reply on all loaded topics.
+const STREAMED_TOPICS_AT_ONCE: usize = 4;
+
+type ByPartition = BTreeMap<TopicName, Box<RawValue>>;
+
+/// The reply on a partitioned topic: its own fields, and each partition's answer.
+#[derive(Serialize)]
+struct Joined<P> {
+    #[serde(flatten)]
+    own: Value,
+    partitions: P,
+}
 
 pub(super) fn add(table: &mut Table) {
     table
@@ -21,9 +41,9 @@ pub(super) fn add(table: &mut Table) {
         .get("/internalStats", Lookup, |call| of_one(call, Action::new(internal_stats)))
         .get("/partitioned-stats", Lookup, partitioned_stats)
         .get("/partitioned-internalStats", Lookup, partitioned_internal_stats)
-        .get("/internal-info", Lookup, |call| on_each(call, Action::new(internal_info), by_partition))
+        .get("/internal-info", Lookup, |call| read_each(call, Action::new(internal_info), by_partition))
         .get("/backlog", Consume, |call| of_one(call, Action::new(backlog)))
-        .get("/why", Lookup, |call| on_each(call, Action::new(why), join_whys));
+        .get("/why", Lookup, |call| read_each(call, Action::new(why), join_whys));
     table.under(&["/admin/v2/broker-stats"]).get("/topics", SuperUser, of_broker);
 }
 
@@ -40,7 +60,9 @@ async fn of_one(call: Call, action: Action) -> Result {
 
 async fn stats(call: Call, topic: Topic) -> Result {
     let with_times = call.flag("getEarliestTimeInBacklog");
-    let mut stats = if with_times { topic.stats_with_backlog_times().await } else { totals::of_topic(&topic).await }?;
+    let asking =
+        async { if with_times { topic.stats_with_backlog_times().await } else { topic_stats::of(&topic).await } };
+    let mut stats = call.memory.fetch(asking).await?;
     stats.owner_broker = Some(call.cluster.broker().id.clone());
     if call.flag("excludePublishers") {
         stats.publishers.clear();
@@ -48,15 +70,15 @@ async fn stats(call: Call, topic: Topic) -> Result {
     if call.flag("excludeConsumers") {
         stats.subscriptions.values_mut().for_each(|subscription| subscription.consumers.clear());
     }
-    Reply::json(stats)
+    call.reply(stats)
 }
 
-async fn internal_stats(_: Call, topic: Topic) -> Result {
-    Reply::json(topic.internal_stats().await?)
+async fn internal_stats(call: Call, topic: Topic) -> Result {
+    call.reply(call.memory.fetch(topic.internal_stats()).await?)
 }
 
 /// The topic's metadata, and what `action` says of each partition.
-async fn of_partitions(call: &Call, action: Action) -> Result<(Value, BTreeMap<TopicName, Value>)> {
+async fn of_partitions(call: &Call, action: Action) -> Result<(Value, ByPartition)> {
     let name = call.topic_name()?;
     let count = owner::partitions(call).await?;
     if count == 0 {
@@ -65,50 +87,68 @@ async fn of_partitions(call: &Call, action: Action) -> Result<(Value, BTreeMap<T
     let rename = |path: String| {
         path.rsplit_once("/partitioned-").map(|(topic, route)| format!("{topic}/{route}")).unwrap_or(path)
     };
-    let answers = owner::successes(action.on_partitions(call, count, rename).await?)?;
-    Ok((topics::metadata(count, &call.cluster.topic_info(&name).await?.properties), answers.into_iter().collect()))
+    let answers = action.on_partitions(call, count, rename).await?;
+    Ok((
+        shapes::topic_metadata(count, &call.cluster.topic_info(&name).await?.properties),
+        answers.into_iter().collect(),
+    ))
 }
 
 async fn partitioned_stats(call: Call) -> Result {
-    let (metadata, partitions) = of_partitions(&call, Action::new(stats)).await?;
-    let mut total = json!({});
-    partitions.values().for_each(|partition| totals::add(&mut total, partition));
+    let (metadata, mut partitions) = of_partitions(&call, Action::new(stats)).await?;
+    let mut total = add_up(&call, &partitions).await?;
     total.as_object_mut().and_then(|fields| fields.remove("ownerBroker"));
     total["metadata"] = metadata;
-    total["partitions"] = if call.flag_or("perPartition", true) { json!(partitions) } else { json!({}) };
-    Ok(Reply::Json(total))
+    if !call.flag_or("perPartition", true) {
+        partitions.clear();
+    }
+    call.reply(Joined { own: total, partitions })
+}
+
+/// Only one partition at a time, and the total, are held as trees.
+async fn add_up(call: &Call, partitions: &ByPartition) -> Result<Value> {
+    let longest = partitions.values().map(|text| text.get().len()).max().unwrap_or(0);
+    call.memory.reserve(longest * TREE_BYTES_PER_TEXT_BYTE)?;
+    let mut total = json!({});
+    for text in partitions.values() {
+        let growth = totals::add(&mut total, serde_json::from_str(text.get()).map_err(Refusal::internal)?);
+        call.memory.reserve(growth * TREE_BYTES_PER_TEXT_BYTE)?;
+        tokio::task::consume_budget().await;
+    }
+    Ok(total)
 }
 
 async fn partitioned_internal_stats(call: Call) -> Result {
     let (metadata, partitions) = of_partitions(&call, Action::new(internal_stats)).await?;
-    Reply::json(json!({"metadata": metadata, "partitions": partitions}))
+    call.reply(Joined { own: json!({"metadata": metadata}), partitions })
 }
 
 /// Pulsar's `ManagedLedgerInfo`, as far as it has a meaning here.
-async fn internal_info(_: Call, topic: Topic) -> Result {
-    let stats = topic.internal_stats().await?;
+async fn internal_info(call: Call, topic: Topic) -> Result {
+    let stats = call.memory.fetch(topic.internal_stats()).await?;
     let cursor = |cursor: &topic::stats::CursorStats| {
         let mut numbers = cursor.mark_delete_position.split(':').map(|number| number.parse().unwrap_or(-1_i64));
         json!({"cursorsLedgerId": -1, "markDelete": {"ledgerId": numbers.next(), "entryId": numbers.next()}})
     };
     let ledger = |ledger: &topic::stats::LedgerStats| json!({"ledgerId": ledger.ledger_id, "entries": ledger.entries, "size": ledger.size});
     let cursors: BTreeMap<_, _> = stats.cursors.iter().map(|(name, stats)| (name, cursor(stats))).collect();
-    Reply::json(json!({"ledgers": stats.ledgers.iter().map(ledger).collect::<Vec<_>>(), "cursors": cursors}))
+    call.reply(json!({"ledgers": stats.ledgers.iter().map(ledger).collect::<Vec<_>>(), "cursors": cursors}))
 }
 
-fn by_partition(answers: Vec<(TopicName, Value)>) -> Result {
-    Reply::json(json!({"partitions": answers.into_iter().collect::<BTreeMap<_, _>>()}))
+fn by_partition(call: &Call, answers: Answers) -> Result {
+    call.reply(Joined { own: json!({}), partitions: ByPartition::from_iter(answers) })
 }
 
 async fn backlog(call: Call, topic: Topic) -> Result {
-    let (stats, internal) = (topic.stats().await?, topic.internal_stats().await?);
+    let entries = call.memory.fetch(topic.internal_stats()).await?.number_of_entries;
+    let stats = call.memory.fetch(topic.stats()).await?;
     let backlogs = || stats.subscriptions.iter().map(|(name, subscription)| (name, subscription.msg_backlog));
     let cursors = backlogs().map(|(name, backlog)| (name, json!({"cursorBacklog": backlog, "cursorLedgerId": -1})));
-    Reply::json(json!({
+    call.reply(json!({
         "topicName": topic.name(),
         "brokerName": call.cluster.broker().id,
         "storageSize": stats.storage_size,
-        "totalMessages": internal.number_of_entries,
+        "totalMessages": entries,
         "messageBacklog": backlogs().map(|(_, backlog)| backlog).sum::<u64>(),
         "cursorDetails": cursors.collect::<BTreeMap<_, _>>(),
         "dataLedgerDetails": [],
@@ -117,17 +157,23 @@ async fn backlog(call: Call, topic: Topic) -> Result {
 }
 
 async fn why(call: Call, topic: Topic) -> Result {
-    Reply::json(topic.why(call.optional_subscription()?.as_deref()).await?)
+    call.reply(call.memory.fetch(topic.why(call.optional_subscription()?.as_deref())).await?)
 }
 
-fn join_whys(answers: Vec<(TopicName, Value)>) -> Result {
+fn join_whys(call: &Call, answers: Answers) -> Result {
     let base = answers.first().map(|(name, _)| name.base());
-    Reply::json(json!({"topic": base, "partitions": answers.into_iter().map(|(_, why)| why).collect::<Vec<_>>()}))
+    call.reply(Joined {
+        own: json!({"topic": base}),
+        partitions: answers.into_iter().map(|(_, why)| why).collect::<Vec<_>>(),
+    })
 }
 
-/// The stats of each loaded topic, by namespace, bundle and domain. They are kept as text, which is many times smaller.
+/// The stats of each loaded topic, by namespace, bundle and domain. They are sent as they are gathered.
 async fn of_broker(call: Call) -> Result {
     let mut loaded = call.cluster.loaded_topics();
+    // Each name is held twice more while the list is sorted.
+    call.memory
+        .reserve(loaded.iter().map(|(_, topic)| 2 * (topic.name().as_str().len() + NAME_OVERHEAD_BYTES)).sum())?;
     let place = |(bundle, topic): &(names::BundleName, Topic)| {
         [
             bundle.namespace.to_string(),
@@ -139,7 +185,8 @@ async fn of_broker(call: Call) -> Result {
     loaded.sort_by_cached_key(place);
     let answers =
         stream::iter(loaded).map(move |found| async move { Some((place(&found), found.1.stats().await.ok()?)) });
-    let answers = answers.buffered(TOPICS_AT_ONCE).filter_map(std::future::ready).map(Some).chain(stream::iter([None]));
+    let answers =
+        answers.buffered(STREAMED_TOPICS_AT_ONCE).filter_map(std::future::ready).map(Some).chain(stream::iter([None]));
     let mut last = None;
     let pieces = answers.map(move |answer| {
         let Some((place, stats)) = answer else { return Ok(if last.is_some() { "}}}}" } else { "{}" }.to_owned()) };

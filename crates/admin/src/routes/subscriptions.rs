@@ -4,30 +4,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use names::TopicName;
 use protocol::MessageId;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use topic::{Position, Properties, Topic};
 
-use super::{TOPIC, Table, done, topics};
+use crate::access::Rule::Consume;
 use crate::call::Call;
-use crate::gate::Rule::Consume;
-use crate::owner::{Action, on_each, on_one};
-use crate::reply::{Refusal, Reply, Result};
+use crate::owner::{Action, Answers, change_each, on_one, read_each, require_persistent};
+use crate::refusal::Refusal;
+use crate::reply::{Result, done};
+use crate::table::{TOPIC, Table};
 
 pub(super) fn add(table: &mut Table) {
-    let each = |action: Action| move |call| on_each(call, action.clone(), |_| Ok(Reply::Empty));
+    let each = |action: Action| move |call| change_each(call, action.clone());
     let one = |what: &'static str, action: Action| move |call| on_one(call, action.clone(), what);
     let at = |path: &str| format!("/subscription/{{subscription}}{path}");
     table
         .under(TOPIC)
-        .get("/subscriptions", Consume, |call| on_each(call, Action::new(list), join_lists))
+        .get("/subscriptions", Consume, |call| read_each(call, Action::new(list), join_lists))
         .post("/all_subscription/expireMessages/{seconds}", Consume, each(Action::new(expire_by_age)))
         .put(&at(""), Consume, create)
         .delete(&at(""), Consume, each(Action::new(delete)))
-        .get(&at("/properties"), Consume, |call| on_each(call, Action::new(properties), join_properties))
-        .put(&at("/properties"), Consume, each(Action::new(set_properties)))
+        .get(&at("/properties"), Consume, |call| read_each(call, Action::new(properties), join_properties))
+        .put(&at("/properties"), Consume, set_properties)
+        .delete(&at("/consumer/{consumer}"), Consume, each(Action::new(disconnect_consumer)))
         .post(&at("/skip_all"), Consume, each(Action::new(clear)))
         .post(&at("/skip/{count}"), Consume, one("Skip messages", Action::new(skip)))
         .post(&at("/expireMessages/{seconds}"), Consume, each(Action::new(expire_by_age)))
@@ -38,9 +39,9 @@ pub(super) fn add(table: &mut Table) {
 }
 
 /// Pulsar's `ResetCursorData`.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Place {
+pub(super) struct Place {
     ledger_id: i64,
     entry_id: i64,
     batch_index: i64,
@@ -70,9 +71,9 @@ impl Place {
     }
 
     /// Like [`Self::entry`], but down to a message within a batch.
-    async fn message(&self, topic: &Topic) -> Result<Position> {
+    async fn message(&self, call: &Call, topic: &Topic) -> Result<Position> {
         let Ok(index) = u64::try_from(self.batch_index) else { return Ok(self.entry()) };
-        let size = match topic.message(self.id()).await {
+        let size = match call.memory.fetch(topic.message(self.id())).await {
             Ok(message) => u64::from(message.record.messages),
             Err(topic::Error::MessageNotFound) => return Ok(self.entry()),
             Err(error) => return Err(error.into()),
@@ -89,13 +90,16 @@ impl Place {
     }
 }
 
-async fn list(_: Call, topic: Topic) -> Result {
-    Reply::json(topic.subscriptions().await?)
+async fn list(call: Call, topic: Topic) -> Result {
+    call.reply(call.memory.fetch(topic.subscriptions()).await?)
 }
 
-fn join_lists(lists: Vec<(TopicName, Value)>) -> Result {
-    let names = lists.iter().filter_map(|(_, list)| list.as_array()).flatten().filter_map(Value::as_str);
-    Reply::json(names.collect::<BTreeSet<_>>())
+fn join_lists(call: &Call, lists: Answers) -> Result {
+    let mut names = BTreeSet::new();
+    for (_, list) in lists {
+        names.extend(serde_json::from_str::<Vec<String>>(list.get()).map_err(Refusal::internal)?);
+    }
+    call.reply(names)
 }
 
 /// As a consumer would, this creates the topic if the policies allow that.
@@ -107,16 +111,17 @@ async fn create(call: Call) -> Result {
         ));
     }
     if call.flag("replicated") {
-        return Err(Refusal::lacking("replicated subscriptions, which are part of geo-replication"));
+        return Err(Refusal::unsupported("replicated subscriptions, which are part of geo-replication"));
     }
-    check_properties(&call, &call.optional_body::<Place>()?.unwrap_or_default().properties)?;
+    let place = call.body.optional::<Place>()?;
+    place.iter().try_for_each(|place| check_properties(&call, &place.properties))?;
     call.cluster.partitions(&name, true).await?;
-    on_each(call, Action::new(create_here), |_| Ok(Reply::Empty)).await
+    change_each(call, Action::new(move |call, topic| create_here(call, topic, place.clone()))).await
 }
 
-async fn create_here(call: Call, topic: Topic) -> Result {
-    let (start, properties) = match call.optional_body::<Place>()? {
-        Some(place) => (place.message(&topic).await?, place.properties),
+async fn create_here(call: Call, topic: Topic, place: Option<Place>) -> Result {
+    let (start, properties) = match place {
+        Some(place) => (place.message(&call, &topic).await?, place.properties),
         None => (Position::Latest, Properties::new()),
     };
     done(topic.create_subscription(&call.subscription()?, start, properties).await)
@@ -126,17 +131,32 @@ async fn delete(call: Call, topic: Topic) -> Result {
     done(topic.delete_subscription(&call.subscription()?, call.flag("force")).await)
 }
 
+async fn disconnect_consumer(call: Call, topic: Topic) -> Result {
+    let address = call.query::<String>("address")?;
+    // Stats show an address with a slash before it, as Java does, and `why` shows it without.
+    let address = address.as_deref().map(|address| address.trim_start_matches('/'));
+    done(topic.disconnect_consumer(&call.subscription()?, &call.param("consumer")?, address).await)
+}
+
 async fn properties(call: Call, topic: Topic) -> Result {
-    Reply::json(topic.subscription_properties(&call.subscription()?).await?)
+    call.reply(topic.subscription_properties(&call.subscription()?).await?)
 }
 
-fn join_properties(maps: Vec<(TopicName, Value)>) -> Result {
-    Reply::json(maps.iter().filter_map(|(_, map)| map.as_object()).flatten().collect::<BTreeMap<_, _>>())
+fn join_properties(call: &Call, maps: Answers) -> Result {
+    let mut properties = BTreeMap::new();
+    for (_, map) in maps {
+        properties.extend(serde_json::from_str::<Properties>(map.get()).map_err(Refusal::internal)?);
+    }
+    call.reply(properties)
 }
 
-async fn set_properties(call: Call, topic: Topic) -> Result {
-    let properties = call.optional_body()?.unwrap_or_default();
+async fn set_properties(call: Call) -> Result {
+    let properties: Properties = call.body.optional()?.unwrap_or_default();
     check_properties(&call, &properties)?;
+    change_each(call, Action::new(move |call, topic| set_properties_here(call, topic, properties.clone()))).await
+}
+
+async fn set_properties_here(call: Call, topic: Topic, properties: Properties) -> Result {
     done(topic.set_subscription_properties(&call.subscription()?, properties).await)
 }
 
@@ -166,27 +186,27 @@ async fn expire_by_age(call: Call, topic: Topic) -> Result {
 
 /// As in Pulsar, the message that is named expires too, unless it is excluded.
 async fn expire_by_id(call: Call, topic: Topic) -> Result {
-    let place: Place = call.body()?;
+    let place: Place = call.body.required()?;
     let end = Place { excluded: !place.excluded, ..place }.entry();
     done(topic.expire_before(&call.subscription()?, end).await)
 }
 
 async fn reset_by_time(call: Call, topic: Topic) -> Result {
-    topics::require_persistent(&topic, StatusCode::METHOD_NOT_ALLOWED, "cursor to reset")?;
+    require_persistent(&topic, StatusCode::METHOD_NOT_ALLOWED, "cursor to reset")?;
     let time = call.number::<i64>("time")?.max(0).unsigned_abs();
     done(topic.reset(&call.subscription()?, Position::Time(time)).await)
 }
 
 async fn reset_by_id(call: Call, topic: Topic) -> Result {
-    topics::require_persistent(&topic, StatusCode::METHOD_NOT_ALLOWED, "cursor to reset")?;
-    let position = call.body::<Place>()?.message(&topic).await?;
+    require_persistent(&topic, StatusCode::METHOD_NOT_ALLOWED, "cursor to reset")?;
+    let position = call.body.required::<Place>()?.message(&call, &topic).await?;
     done(topic.reset(&call.subscription()?, position).await)
 }
 
 async fn analyse(call: Call, topic: Topic) -> Result {
-    let from = call.optional_body::<Place>()?.map(|place| place.id());
+    let from = call.body.optional::<Place>()?.map(|place| place.id());
     let analysis = topic.analyse_backlog(&call.subscription()?, from).await?;
-    Reply::json(json!({
+    call.reply(json!({
         "entries": analysis.entries,
         "messages": analysis.messages,
         "filterAcceptedEntries": analysis.entries,

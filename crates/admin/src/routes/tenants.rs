@@ -3,18 +3,21 @@
 use axum::http::StatusCode;
 use cluster::{ClusterInfo, Tenant};
 
-use super::{Table, done};
+use crate::access::Rule::{Anyone, SuperUser};
 use crate::call::Call;
-use crate::gate::Rule::{Anyone, SuperUser};
-use crate::reply::{Refusal, Reply, Result};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result, done};
+use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
     table
         .under(&["/admin/v2/clusters"])
-        .get("", Anyone, |call| async move { Reply::json(call.cluster.clusters().await?) })
-        .get("/{cluster}", SuperUser, |call| async move {
-            Reply::json(call.cluster.cluster(&call.param("cluster")?).await?)
-        })
+        .get("", Anyone, |call| async move { call.reply(call.cluster.clusters().await?) })
+        .get(
+            "/{cluster}",
+            SuperUser,
+            |call| async move { call.reply(call.cluster.cluster(&call.param("cluster")?).await?) },
+        )
         .put("/{cluster}", SuperUser, create_cluster)
         .post("/{cluster}", SuperUser, update_cluster)
         .delete("/{cluster}", SuperUser, |call| async move {
@@ -22,8 +25,8 @@ pub(super) fn add(table: &mut Table) {
         });
     table
         .under(&["/admin/v2/tenants"])
-        .get("", SuperUser, |call| async move { Reply::json(call.cluster.tenants().await?) })
-        .get("/{tenant}", SuperUser, |call| async move { Reply::json(call.cluster.tenant(&call.tenant()?).await?) })
+        .get("", SuperUser, |call| async move { call.reply(call.cluster.tenants().await?) })
+        .get("/{tenant}", SuperUser, |call| async move { call.reply(call.cluster.tenant(&call.tenant()?).await?) })
         .put("/{tenant}", SuperUser, create_tenant)
         .post("/{tenant}", SuperUser, update_tenant)
         .delete("/{tenant}", SuperUser, delete_tenant);
@@ -31,7 +34,7 @@ pub(super) fn add(table: &mut Table) {
 
 fn cluster_info(call: &Call) -> Result<ClusterInfo> {
     let mut info: ClusterInfo =
-        call.optional_body()?.ok_or_else(|| Refusal::bad_request("cluster data is required"))?;
+        call.body.optional()?.ok_or_else(|| Refusal::bad_request("cluster data is required"))?;
     let urls = [
         (&mut info.service_url, "http://"),
         (&mut info.service_url_tls, "https://"),
@@ -41,7 +44,7 @@ fn cluster_info(call: &Call) -> Result<ClusterInfo> {
     for (url, scheme) in urls {
         url.take_if(|url| url.is_empty());
         if let Some(url) = url.as_ref().filter(|url| !url.starts_with(scheme)) {
-            return Err(Refusal::bad_request(format!("Illegal syntax: {url:?} does not start with {scheme}")));
+            return Err(Refusal::bad_request(format_args!("Illegal syntax: {url:?} does not start with {scheme}")));
         }
     }
     Ok(info)
@@ -58,7 +61,7 @@ async fn update_cluster(call: Call) -> Result {
 }
 
 fn tenant_info(call: &Call) -> Result<Tenant> {
-    call.optional_body()?.ok_or_else(|| Refusal::precondition("TenantInfo is null"))
+    call.body.optional()?.ok_or_else(|| Refusal::precondition("TenantInfo is null"))
 }
 
 async fn create_tenant(call: Call) -> Result {

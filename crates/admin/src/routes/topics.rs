@@ -3,25 +3,26 @@
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
-use cluster::TopicInfo;
-use names::{BundleName, BundleRange, TopicName};
+use names::{BundleName, BundleRange};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 use topic::Topic;
 
-use super::{TOPIC, Table, bundles, done, messages};
-use crate::call::{Call, convert};
-use crate::gate::Rule::{Lookup, TenantAdmin};
-use crate::owner::{self, Action, on_each, on_one};
-use crate::reply::{Refusal, Reply, Result};
+use super::{listing, records, shapes};
+use crate::access::Rule::{Lookup, TenantAdmin};
+use crate::call::Call;
+use crate::json::Json;
+use crate::owner::{self, Action, Answers, change_each, on_one, read_each, require_persistent};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result, done};
+use crate::table::{TOPIC, Table};
 
 pub(super) fn add(table: &mut Table) {
     table
         .under(&["/admin/v2/persistent/{tenant}/{namespace}", "/admin/v2/non-persistent/{tenant}/{namespace}"])
         .get("", Lookup, list)
         .get("/partitioned", Lookup, list_partitioned);
-    // Pulsar has a bundle's name where its other routes have a topic's.
-    table.under(&TOPIC[1..]).get("", TenantAdmin, list);
+    table.under(&["/admin/v2/non-persistent/{tenant}/{namespace}"]).get("/{bundle}", TenantAdmin, list);
     table
         .under(TOPIC)
         .put("", TenantAdmin, create)
@@ -37,63 +38,32 @@ pub(super) fn add(table: &mut Table) {
         .put("/unload", TenantAdmin, |call| async move { done(call.cluster.unload_topic(&call.topic_name()?).await) })
         .post("/terminate", TenantAdmin, |call| on_one(call, Action::new(terminate), "Termination"))
         .post("/terminate/partitions", TenantAdmin, terminate_partitions)
-        .delete("/truncate", TenantAdmin, |call| on_each(call, Action::new(truncate), |_| Ok(Reply::Empty)))
+        .delete("/truncate", TenantAdmin, |call| change_each(call, Action::new(truncate)))
         // A topic drops what it may as soon as it is loaded, and from then on.
-        .post("/trim", TenantAdmin, |call| {
-            on_each(call, Action::new(|_, _| async { Ok(Reply::Empty) }), |_| Ok(Reply::Empty))
-        })
-        .put("/compaction", TenantAdmin, |call| on_each(call, Action::new(compact), |_| Ok(Reply::Empty)))
-        .get("/compaction", TenantAdmin, |call| on_each(call, Action::new(compaction_status), least_done));
-}
-
-/// The call's topic, for something that all partitions of a partitioned topic share.
-pub(super) fn whole_topic(call: &Call, what: &str) -> Result<TopicName> {
-    let name = call.topic_name()?;
-    match name.partition_index() {
-        Some(_) => Err(Refusal::precondition(format!(
-            "Not allowed to set/get topic {what} for a partition; use {}",
-            name.base()
-        ))),
-        None => Ok(name),
-    }
-}
-
-pub(super) async fn update(call: &Call, what: &str, mut change: impl FnMut(&mut TopicInfo) + Send) -> Result {
-    let change = |info: &mut TopicInfo| {
-        change(info);
-        Ok(())
-    };
-    done(call.cluster.update_topic(&whole_topic(call, what)?, change).await)
-}
-
-/// Pulsar's `PartitionedTopicMetadata`.
-pub(super) fn metadata(partitions: u32, properties: &BTreeMap<String, String>) -> Value {
-    let mut metadata = json!({"partitions": partitions, "deleted": false});
-    if !properties.is_empty() {
-        metadata["properties"] = json!(properties);
-    }
-    metadata
+        .post("/trim", TenantAdmin, |call| change_each(call, Action::new(|_, _| async { Ok(Reply::Empty) })))
+        .put("/compaction", TenantAdmin, |call| change_each(call, Action::new(compact)))
+        .get("/compaction", TenantAdmin, |call| read_each(call, Action::new(compaction_status), least_done));
 }
 
 async fn list(call: Call) -> Result {
     let namespace = call.namespace()?;
-    let range = if call.has("topic") { Some(call.param("topic")?) } else { call.query("bundle")? };
+    let range = if call.has("bundle") { Some(call.param("bundle")?) } else { call.query("bundle")? };
     let mut topics = match range {
-        Some(range) => bundles::topics_in(&call, &BundleName { namespace, range: BundleRange::parse(&range)? }).await?,
-        None => call.cluster.topics(&namespace).await?,
+        Some(range) => listing::of_bundle(&call, &BundleName { namespace, range: BundleRange::parse(&range)? }).await?,
+        None => listing::of_namespace(&call, &namespace).await?,
     };
     topics.retain(|topic| topic.domain() == call.domain());
-    Reply::json(topics)
+    call.reply(topics)
 }
 
 async fn list_partitioned(call: Call) -> Result {
     let mut topics = call.cluster.partitioned_topics(&call.namespace()?).await?;
     topics.retain(|topic| topic.domain() == call.domain());
-    Reply::json(topics)
+    call.reply(topics)
 }
 
 async fn create(call: Call) -> Result {
-    done(call.cluster.create_topic(&call.topic_name()?, call.optional_body()?.unwrap_or_default()).await)
+    done(call.cluster.create_topic(&call.topic_name()?, call.body.optional()?.unwrap_or_default()).await)
 }
 
 async fn delete(call: Call) -> Result {
@@ -102,15 +72,15 @@ async fn delete(call: Call) -> Result {
 
 async fn partitions(call: Call) -> Result {
     let name = call.topic_name()?;
-    Reply::json(match call.cluster.partitions(&name, call.flag("checkAllowAutoCreation")).await? {
-        0 => metadata(0, &BTreeMap::new()),
-        count => metadata(count, &call.cluster.topic_info(&name).await?.properties),
+    call.reply(match call.cluster.partitions(&name, call.flag("checkAllowAutoCreation")).await? {
+        0 => shapes::topic_metadata(0, &BTreeMap::new()),
+        count => shapes::topic_metadata(count, &call.cluster.topic_info(&name).await?.properties),
     })
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Creation {
+pub(super) struct Creation {
     partitions: i64,
     properties: BTreeMap<String, String>,
 }
@@ -121,15 +91,15 @@ fn clamp(count: i64) -> u32 {
 }
 
 async fn create_partitioned(call: Call) -> Result {
-    let Creation { partitions, properties } = match call.value()? {
-        body @ Value::Object(_) => convert("the body", body)?,
-        _ => Creation { partitions: call.body()?, ..Creation::default() },
+    let Creation { partitions, properties } = match call.body.json()?.is_object() {
+        true => call.body.required()?,
+        false => Creation { partitions: call.body.required()?, ..Creation::default() },
     };
     done(call.cluster.create_partitioned_topic(&call.topic_name()?, clamp(partitions), properties).await)
 }
 
 async fn grow(call: Call) -> Result {
-    done(call.cluster.grow_partitions(&call.topic_name()?, clamp(call.body()?)).await)
+    done(call.cluster.grow_partitions(&call.topic_name()?, clamp(call.body.required()?)).await)
 }
 
 async fn delete_partitioned(call: Call) -> Result {
@@ -145,31 +115,23 @@ async fn create_missed_partitions(call: Call) -> Result {
 }
 
 async fn properties(call: Call) -> Result {
-    Reply::json(&call.cluster.topic_info(&call.topic_name()?).await?.properties)
+    call.reply(&call.cluster.topic_info(&call.topic_name()?).await?.properties)
 }
 
 async fn add_properties(call: Call) -> Result {
-    let added: BTreeMap<String, String> = call.optional_body()?.unwrap_or_default();
-    update(&call, "properties", |info| info.properties.extend(added.clone())).await
+    let added: BTreeMap<String, String> = call.body.optional()?.unwrap_or_default();
+    records::update_topic(&call, "properties", |info| info.properties.extend(added.clone())).await
 }
 
 async fn remove_property(call: Call) -> Result {
     let key: String =
         call.query("key")?.ok_or_else(|| Refusal::bad_request("The query must name the property's key"))?;
-    update(&call, "properties", |info| drop(info.properties.remove(&key))).await
+    records::update_topic(&call, "properties", |info| drop(info.properties.remove(&key))).await
 }
 
-/// Refuses a topic that stores nothing.
-pub(super) fn require_persistent(topic: &Topic, status: StatusCode, what: &str) -> Result<()> {
-    let refusal = || {
-        Refusal::new(status, format!("Need to provide a persistent topic name: a non-persistent topic has no {what}"))
-    };
-    topic.name().is_persistent().then_some(()).ok_or_else(refusal)
-}
-
-async fn terminate(_: Call, topic: Topic) -> Result {
+async fn terminate(call: Call, topic: Topic) -> Result {
     require_persistent(&topic, StatusCode::NOT_ACCEPTABLE, "end")?;
-    Reply::json(messages::id_json(topic.terminate().await?.id, None, None))
+    call.reply(shapes::message_id(topic.terminate().await?.id, None, None))
 }
 
 async fn terminate_partitions(call: Call) -> Result {
@@ -181,7 +143,10 @@ async fn terminate_partitions(call: Call) -> Result {
     }
     let answers =
         Action::new(terminate).on_partitions(&call, count, |path| path.trim_end_matches("/partitions").into()).await?;
-    Reply::json((0..).zip(answers).map(|(index, (_, id))| Ok((index, id?))).collect::<Result<BTreeMap<u32, _>>>()?)
+    if answers.len() < count as usize {
+        return Err(Refusal::not_found(format!("A partition of {} was not found", call.topic_name()?)));
+    }
+    call.reply((0..).zip(answers).map(|(index, (_, id))| (index, id)).collect::<BTreeMap<u32, _>>())
 }
 
 async fn truncate(_: Call, topic: Topic) -> Result {
@@ -194,12 +159,15 @@ async fn compact(_: Call, topic: Topic) -> Result {
     done(topic.compact().await)
 }
 
-async fn compaction_status(_: Call, topic: Topic) -> Result {
-    Reply::json(topic.compaction_status().await?)
+async fn compaction_status(call: Call, topic: Topic) -> Result {
+    call.reply(topic.compaction_status().await?)
 }
 
-fn least_done(statuses: Vec<(TopicName, Value)>) -> Result {
-    let rank =
-        |status: &Value| ["RUNNING", "ERROR", "NOT_RUN", "SUCCESS"].iter().position(|word| status["status"] == *word);
-    Reply::json(statuses.into_iter().map(|(_, status)| status).min_by_key(rank))
+/// The status of the partition that is furthest from done.
+fn least_done(call: &Call, statuses: Answers) -> Result {
+    let rank = |answer: &&RawValue| {
+        let status = Json::trusted(answer.get()).fields().get("status");
+        ["RUNNING", "ERROR", "NOT_RUN", "SUCCESS"].into_iter().position(|word| status.is(word))
+    };
+    call.reply(statuses.iter().map(|(_, status)| &**status).min_by_key(rank))
 }

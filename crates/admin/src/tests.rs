@@ -1,5 +1,6 @@
 //! Walks the whole table, over HTTP, so that a new route is tested from the day that it is added.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -13,9 +14,11 @@ use storage::Storage;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use super::{Route, all};
 use crate::Admin;
-use crate::gate::Rule;
+use crate::access::Rule;
+use crate::router::Router;
+use crate::routes::all;
+use crate::table::Route;
 
 /// Every route that is open to more than tenant admins and super-users, so that opening one is a change that shows.
 const WIDER: &str = include_str!("rules.txt");
@@ -28,7 +31,64 @@ fn no_route_is_open_beyond_admins_unless_it_is_listed() {
             writeln!(listed, "{:?} {} {}", route.rule, route.method, route.path).unwrap();
         }
     }
-    assert!(listed.lines().eq(WIDER.lines()), "routes/rules.txt should be reviewed, and then be:\n{listed}");
+    assert!(listed.lines().eq(WIDER.lines()), "rules.txt should be reviewed, and then be:\n{listed}");
+}
+
+/// Whether a segment of a route's path holds a name that users choose.
+fn is_name(segment: &str) -> bool {
+    let names =
+        ["tenant", "namespace", "topic", "subscription", "consumer", "role", "key", "value", "group", "cluster"];
+    segment.strip_prefix('{').and_then(|slot| slot.strip_suffix('}')).is_some_and(|slot| names.contains(&slot))
+}
+
+/// The route's path, with `name_at` choosing the name for each place that holds one.
+fn with_names<'a>(route: &'a Route, name_at: impl Fn(usize) -> &'a str) -> String {
+    let fill = |(place, segment)| match segment {
+        "{bundle}" => "0x00000000_0xffffffff",
+        _ if is_name(segment) => name_at(place),
+        _ if str::starts_with(segment, '{') => "1",
+        _ => segment,
+    };
+    route.path.split('/').enumerate().map(fill).collect::<Vec<_>>().join("/")
+}
+
+/// Only the words of another route can lead a path astray, so each route is tried with the words of each other in its names.
+#[test]
+fn a_name_that_is_also_a_word_of_a_path_reaches_its_own_route() {
+    let routes = all();
+    let router = Router::new(all());
+    let words: BTreeSet<Vec<_>> = routes
+        .iter()
+        .map(|route| {
+            route.path.split('/').map(|segment| if segment.starts_with('{') { "x" } else { segment }).collect()
+        })
+        .collect();
+    let mut astray = BTreeSet::new();
+    for route in &routes {
+        let length = route.path.split('/').count();
+        for other in words.iter().filter(|other| other.len().abs_diff(length) <= 1) {
+            let path = with_names(route, |place| other.get(place).unwrap_or(&"x"));
+            if router.find(&route.method, &path).is_none_or(|found| found.path != route.path) {
+                let short = path.splitn(8, '/').last().filter(|_| route.path.contains("{topic}"));
+                astray.insert(format!("{} {}", route.method, short.unwrap_or(&path)));
+            }
+        }
+    }
+    // Each of these is the same request as one on another route, in Pulsar's API too. docs/compatibility.md lists them.
+    let ambiguous = [
+        "DELETE permissions/dispatchRate",
+        "DELETE subscription/dispatchRate",
+        "GET /admin/v2/brokers/backlog-quota-check",
+        "GET /admin/v2/brokers/configuration",
+        "GET /admin/v2/brokers/health",
+        "GET /admin/v2/brokers/internal-configuration",
+        "GET /admin/v2/brokers/leaderBroker",
+        "GET /admin/v2/brokers/ready",
+        "GET /admin/v2/brokers/version",
+        "GET messageid/dispatchRate",
+        "POST permissions/dispatchRate",
+    ];
+    assert!(astray.iter().eq(ambiguous), "these reach another route: {astray:#?}");
 }
 
 /// A broker with tokens. The tenant `shop` is run by `boss`, and has the topic `shop/orders/placed`.
@@ -41,18 +101,22 @@ struct Rig {
 
 impl Rig {
     async fn start() -> Self {
-        let (key, mut settings, folder) =
-            (keys::new_secret().unwrap(), Settings::default(), tempfile::tempdir().unwrap());
+        let key = keys::new_secret().unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let mut settings = Settings::default();
         settings.set("tokenSecretKey", &keys::data_url(&key)).unwrap();
         settings.set("authenticationProviders", "token").unwrap();
         settings.set("superUserRoles", "root").unwrap();
-        (settings.authentication_enabled, settings.authorization_enabled) = (true, true);
+        settings.authentication_enabled = true;
+        settings.authorization_enabled = true;
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let (budget, metadata) = (Budget::new(64 << 20), Arc::new(metadata::Memory::new()));
+        let budget = Budget::new(64 << 20);
+        let metadata = Arc::new(metadata::Memory::new());
         let storage =
             Storage::on_disk(folder.path(), metadata.clone(), storage::Options::new(budget.clone())).await.unwrap();
-        let (authenticator, locks) = (Authenticator::new(&settings).unwrap(), Arc::new(lock_store::InProcess::new(1)));
+        let authenticator = Authenticator::new(&settings).unwrap();
+        let locks = Arc::new(lock_store::InProcess::new(1));
         let mut addresses = Addresses::default();
         addresses.web_url = Some(url.clone());
         let cluster = Cluster::start(Parts::new(settings, metadata, locks, storage, budget, addresses)).await.unwrap();
@@ -167,6 +231,21 @@ async fn a_subscription_that_is_kept_for_other_roles_cannot_be_reached_by_naming
             "/admin/v2/namespaces/shop/orders/clearBacklog",
         ] {
             assert_eq!(rig.call(Some("reader"), &Method::POST, path, "").await.0, expected, "{path}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_route_is_served_when_all_its_names_are_words_of_paths() {
+    let rig = Rig::start().await;
+    // The test above has the few requests on a subscription's dispatch rate that can be read in two ways.
+    let is_tried =
+        |route: &Route| route.path.contains("{tenant}") && !route.path.ends_with("{subscription}/dispatchRate");
+    for route in all().into_iter().filter(is_tried) {
+        let (expected, _) = rig.call(Some("root"), &route.method, &with_names(&route, |_| "plain"), "[{").await;
+        for word in ["subscription", "permissions", "partitioned"] {
+            let (status, reply) = rig.call(Some("root"), &route.method, &with_names(&route, |_| word), "[{").await;
+            assert_eq!(status, expected, "{} {} with {word}: {reply}", route.method, route.path);
         }
     }
 }

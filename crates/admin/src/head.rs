@@ -1,0 +1,150 @@
+//! A request's head: the names in its path, and its query.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use auth::Peer;
+use axum::http::request::Parts;
+use cluster::Addresses;
+use names::{BundleName, BundleRange, Domain, NamespaceName, TenantName, TopicName};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use crate::refusal::{Refusal, Result};
+
+/// What the listener knows of a request's connection.
+#[derive(Clone, Default)]
+pub(crate) struct Connection {
+    pub(crate) peer: Peer,
+    pub(crate) is_tls: bool,
+}
+
+/// A request's head, matched to a route.
+pub(crate) struct Head {
+    pub(crate) parts: Parts,
+    /// The route's path, with `{name}` for each segment that varies.
+    pub(crate) pattern: Arc<str>,
+    pub(crate) connection: Connection,
+}
+
+impl Head {
+    /// Pairs each segment of the route's pattern with the segment that the path has in its place.
+    fn segments(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.pattern.split('/').zip(self.parts.uri.path().split('/'))
+    }
+
+    fn raw(&self, name: &str) -> Option<&str> {
+        let is_named = |slot: &str| slot.strip_prefix('{').and_then(|slot| slot.strip_suffix('}')) == Some(name);
+        self.segments().find(|(slot, _)| is_named(slot)).map(|(_, segment)| segment)
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.raw(name).is_some()
+    }
+
+    /// The segment that the route calls `{name}`.
+    pub(crate) fn param(&self, name: &str) -> Result<String> {
+        decode(self.raw(name).ok_or_else(|| Refusal::internal(format!("The route has no {name}")))?)
+    }
+
+    pub(crate) fn number<T: FromStr>(&self, name: &str) -> Result<T> {
+        parse(name, &self.param(name)?)
+    }
+
+    pub(crate) fn tenant(&self) -> Result<TenantName> {
+        Ok(TenantName::parse(&self.param("tenant")?)?)
+    }
+
+    pub(crate) fn namespace(&self) -> Result<NamespaceName> {
+        Ok(NamespaceName::new(&self.param("tenant")?, &self.param("namespace")?)?)
+    }
+
+    pub(crate) fn bundle(&self) -> Result<BundleName> {
+        Ok(BundleName { namespace: self.namespace()?, range: BundleRange::parse(&self.param("bundle")?)? })
+    }
+
+    /// The domain that the route names. Routes that name none, those of schemas, are about both.
+    pub(crate) fn domain(&self) -> Domain {
+        self.pattern.split('/').find_map(Domain::parse).unwrap_or(Domain::Persistent)
+    }
+
+    /// Clients encode a topic's name as a form does, so `+` is a space.
+    pub(crate) fn topic_name(&self) -> Result<TopicName> {
+        let local_name = decode_form(self.raw("topic").unwrap_or_default())?;
+        Ok(TopicName::new(self.domain(), &self.namespace()?, &local_name)?)
+    }
+
+    /// The subscription in the path, or else in the query.
+    ///
+    /// After a topic, Pulsar's Java library encodes it twice, and Pulsar decodes it twice.
+    pub(crate) fn optional_subscription(&self) -> Result<Option<String>> {
+        if !self.has("subscription") {
+            let is_asked = self.pattern.ends_with("/why");
+            return Ok(if is_asked { self.query("subscription")? } else { None });
+        }
+        let once = self.param("subscription")?;
+        Ok(Some(if self.has("topic") { decode_form(&once).unwrap_or(once) } else { once }))
+    }
+
+    pub(crate) fn subscription(&self) -> Result<String> {
+        self.optional_subscription()?.ok_or_else(|| Refusal::internal("The route has no subscription"))
+    }
+
+    /// Every value that the query gives for `name`, but for empty ones.
+    pub(crate) fn query_all(&self, name: &str) -> impl Iterator<Item = Result<String>> {
+        let pairs = self.parts.uri.query().unwrap_or_default().split('&').filter_map(|pair| pair.split_once('='));
+        pairs.filter(move |(key, value)| *key == name && !value.is_empty()).map(|(_, value)| decode_form(value))
+    }
+
+    pub(crate) fn query<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
+        self.query_all(name).next().map(|text| parse(name, &text?)).transpose()
+    }
+
+    /// As in Pulsar, any value but `true` is false.
+    pub(crate) fn flag_or(&self, name: &str, default: bool) -> bool {
+        self.query_all(name).next().map_or(default, |text| text.is_ok_and(|text| text.eq_ignore_ascii_case("true")))
+    }
+
+    pub(crate) fn flag(&self, name: &str) -> bool {
+        self.flag_or(name, false)
+    }
+
+    /// This request's path, with the segment for `{name}` replaced.
+    pub(crate) fn path_with(&self, name: &str, value: &str) -> String {
+        let wanted = format!("{{{name}}}");
+        let value = encode(value);
+        let segments = self.segments().map(|(slot, segment)| if slot == wanted { &value } else { segment });
+        segments.collect::<Vec<_>>().join("/")
+    }
+
+    /// Where to send this request's query for `path` on `owner`. A caller on TLS is never sent to a plain port.
+    pub(crate) fn url_on(&self, owner: &Addresses, path: &str) -> Result<String> {
+        let plain = owner.web_url.as_ref();
+        let tls = owner.web_url_tls.as_ref();
+        let Some(base) = (if self.connection.is_tls { tls } else { plain.or(tls) }) else {
+            return Err(Refusal::unavailable("The broker that owns it has no web port of this kind"));
+        };
+        let pairs = self.parts.uri.query().unwrap_or_default().split('&');
+        let kept = pairs.filter(|pair| !pair.is_empty() && !pair.starts_with("authoritative="));
+        // Whoever parses the URL would take a backslash for a slash.
+        let path = path.replace('\\', "%5C");
+        Ok(format!("{base}{path}?{}", kept.chain(["authoritative=true"]).collect::<Vec<_>>().join("&")))
+    }
+}
+
+fn parse<T: FromStr>(name: &str, text: &str) -> Result<T> {
+    text.parse().map_err(|_| Refusal::bad_request(format!("Invalid value for {name}: {text:?}")))
+}
+
+fn decode(text: &str) -> Result<String> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    decoded.map(String::from).map_err(|_| Refusal::bad_request(format!("The URL is not UTF-8 at {text:?}")))
+}
+
+fn decode_form(text: &str) -> Result<String> {
+    decode(&text.replace('+', " "))
+}
+
+fn encode(text: &str) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+    utf8_percent_encode(text, ESCAPED).to_string()
+}

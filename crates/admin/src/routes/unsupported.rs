@@ -1,0 +1,190 @@
+//! What Pulsar has and this broker does not.
+//!
+//! A policy that would not be enforced cannot be set. It reads as unset, and unsetting it succeeds, so that tools which copy or
+//! compare all of a namespace's policies keep working.
+
+use serde_json::{Value, json};
+
+use super::records;
+use crate::access::Rule::{Consume, SuperUser, TenantAdmin};
+use crate::call::Call;
+use crate::json::{Fields, Json};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, Result, done};
+use crate::table::{NAMESPACE, TOPIC, Table};
+
+struct Policy {
+    /// The last segments of its route.
+    route: &'static str,
+    /// Its name in the JSON of a whole namespace, or empty if it has none.
+    field: &'static str,
+    /// The JSON that it has when it is not set.
+    unset: &'static str,
+}
+
+const fn policy(route: &'static str, field: &'static str, unset: &'static str) -> Policy {
+    Policy { route, field, unset }
+}
+
+const ON_BOTH: &[Policy] = &[
+    policy("deduplicationSnapshotInterval", "deduplicationSnapshotIntervalSeconds", "null"),
+    policy("dispatcherPauseOnAckStatePersistent", "dispatcherPauseOnAckStatePersistentEnabled", "false"),
+    policy("entryFilters", "entryFilters", "null"),
+    policy("offloadPolicies", "offload_policies", "null"),
+    policy("persistence", "persistence", "null"),
+    policy("replicatorDispatchRate", "replicatorDispatchRate", "null"),
+    policy("subscriptionTypesEnabled", "subscription_types_enabled", "[]"),
+];
+
+const ON_NAMESPACES: &[Policy] = &[
+    policy("allowedTopicPropertyKeysForMetrics", "allowed_topic_property_keys_for_metrics", "null"),
+    policy("antiAffinity", "antiAffinityGroup", "null"),
+    policy("encryptionRequired", "encryption_required", "false"),
+    policy("migration", "migrated", "false"),
+    policy("offloadDeletionLagMs", "offload_deletion_lag_ms", "null"),
+    policy("offloadThreshold", "offload_threshold", "-1"),
+    policy("offloadThresholdInSeconds", "offload_threshold_in_seconds", "-1"),
+    policy("persistence/bookieAffinity", "", "null"),
+    policy("removeOffloadPolicies", "", "null"),
+    policy("resourcegroup", "resource_group_name", "null"),
+    policy("scalableTopicAutoScalePolicy", "scalableTopicAutoScalePolicy", "null"),
+    policy("subscriptionAuthMode", "subscription_auth_mode", "\"None\""),
+];
+
+const ON_TOPICS: &[Policy] = &[policy("shadowTopics", "", "null")];
+
+/// Whole families of routes, by a segment that only they have near the start of the path.
+const FAMILIES: &[(&str, &str)] = &[
+    ("functions", "Pulsar Functions"),
+    ("worker", "Pulsar Functions"),
+    ("worker-stats", "Pulsar Functions"),
+    ("sinks", "Pulsar IO connectors"),
+    ("sources", "Pulsar IO connectors"),
+    ("sink", "Pulsar IO connectors"),
+    ("source", "Pulsar IO connectors"),
+    ("packages", "package management"),
+    ("transactions", "transactions"),
+    ("scalable", "scalable topics"),
+    ("segments", "scalable topics"),
+    ("bookies", "bookies, as there is no BookKeeper"),
+    ("resourcegroups", "resource groups"),
+    ("resource-quotas", "resource quotas"),
+    ("broker-stats", "the JVM's and the load manager's figures; see /metrics"),
+    ("metadata", "metadata migration"),
+];
+
+pub(super) fn add(table: &mut Table) {
+    for (level, own) in [(NAMESPACE, ON_NAMESPACES), (TOPIC, ON_TOPICS)] {
+        for policy in ON_BOTH.iter().chain(own) {
+            let path = format!("/{}", policy.route);
+            table
+                .under(level)
+                .get(&path, TenantAdmin, move |call| async move {
+                    records::require(&call).await?;
+                    call.reply(policy.unset())
+                })
+                .put_or_post(&path, TenantAdmin, move |call| set(call, policy))
+                .delete(&path, TenantAdmin, |call| async move { done(records::require(&call).await) });
+        }
+    }
+    let refuse = |feature: &'static str| move |_| async move { Err(Refusal::unsupported(feature)) };
+    table
+        .under(NAMESPACE)
+        .post("/resourcegroup/{group}", TenantAdmin, refuse("resource groups"))
+        .get("/scanOffloadedLedgers", TenantAdmin, refuse("offloading"))
+        .delete("/{bundle}", TenantAdmin, refuse("deleting one bundle; delete the namespace"));
+    let replicated = "/subscription/{subscription}/replicatedSubscriptionStatus";
+    table
+        .under(TOPIC)
+        .post(
+            "/{subscription}/dispatchRate",
+            TenantAdmin,
+            refuse("a rate for one subscription; see subscriptionDispatchRate"),
+        )
+        .delete("/{subscription}/dispatchRate", TenantAdmin, |call| async move { done(records::require(&call).await) })
+        .get("/offload", TenantAdmin, refuse("offloading"))
+        .put("/offload", TenantAdmin, refuse("offloading"))
+        .get("/getMessageIdByIndex", Consume, refuse("message indexes"))
+        .get(replicated, Consume, refuse("geo-replication"))
+        .post(replicated, Consume, refuse("geo-replication"));
+    table
+        .under(&["/admin/v2/clusters/{cluster}"])
+        .get("/failureDomains", SuperUser, |call| of_cluster(call, json!({})))
+        .get("/namespaceIsolationPolicies", SuperUser, |call| of_cluster(call, json!({})))
+        .get("/peers", SuperUser, |call| of_cluster(call, Value::Null));
+    table.under(&["/admin/v2/brokers"]).post(
+        "/shutdown",
+        SuperUser,
+        refuse("stopping over HTTP; SIGTERM hands bundles over"),
+    );
+}
+
+async fn of_cluster(call: Call, none: Value) -> Result {
+    call.cluster.cluster(&call.param("cluster")?).await?;
+    call.reply(none)
+}
+
+impl Policy {
+    fn unset(&self) -> Value {
+        serde_json::from_str(self.unset).expect("the table holds JSON")
+    }
+
+    /// Whether `value` asks for nothing but what the broker does anyway.
+    fn is_met(&self, value: Json<'_>) -> bool {
+        let has_every_type = |kinds: Vec<String>| {
+            ["Exclusive", "Shared", "Failover", "Key_Shared"]
+                .iter()
+                .all(|wanted| kinds.iter().any(|kind| kind == wanted))
+        };
+        value.is_empty()
+            || value.is(self.unset())
+            || (self.route == "subscriptionTypesEnabled" && value.read(self.route).is_ok_and(has_every_type))
+    }
+
+    fn refusal(&self) -> Refusal {
+        Refusal::unsupported(format!("the policy {}. It would not be enforced, so it was not stored", self.route))
+    }
+}
+
+async fn set(call: Call, policy: &Policy) -> Result {
+    records::require(&call).await?;
+    // Some of these routes switch their policy on by having no body.
+    let is_met = call.body.required_json().is_ok_and(|value| policy.is_met(value));
+    if is_met { Ok(Reply::Empty) } else { Err(policy.refusal()) }
+}
+
+/// Adds to the JSON of a whole namespace the fields that Pulsar always has.
+pub(super) fn write_all(whole: &mut Value) {
+    for policy in ON_BOTH.iter().chain(ON_NAMESPACES).filter(|policy| !policy.unset().is_null()) {
+        whole[policy.field] = policy.unset();
+    }
+    whole["replicatorDispatchRate"] = json!({});
+    whole["latency_stats_sample_rate"] = json!({});
+}
+
+/// Refuses the JSON of a whole namespace if it sets one of these.
+pub(super) fn refuse_any(whole: &Fields<'_>) -> Result<()> {
+    // Go's library sends 0 for a number that the caller did not set.
+    let is_set = |policy: &&Policy| {
+        let value = whole.get(policy.field);
+        !policy.field.is_empty() && !value.is(0) && !policy.is_met(value)
+    };
+    ON_BOTH.iter().chain(ON_NAMESPACES).find(is_set).map_or(Ok(()), |policy| Err(policy.refusal()))
+}
+
+/// The feature of Pulsar's that a path with no route belongs to, if it is a known one.
+pub(crate) fn unsupported_feature(path: &str) -> Option<&'static str> {
+    match path.split('/').skip(1).collect::<Vec<_>>()[..] {
+        ["admin", "v2", "clusters", _, "failureDomains", ..] => Some("failure domains"),
+        ["admin", "v2", "clusters", _, "namespaceIsolationPolicies", ..] => Some("namespace isolation policies"),
+        ["admin", "v2", "clusters", _, "peers" | "migrate"] => Some("geo-replication"),
+        ["admin", "v2" | "v3", family, ..] => {
+            FAMILIES.iter().find(|(name, _)| *name == family).map(|(_, feature)| *feature)
+        }
+        ["admin", _, ..] | ["lookup", "v2", "destination", ..] => Some("version 1 of the admin API; use /admin/v2"),
+        ["lookup", "v2", "topic", "topic" | "segment", ..] => Some("scalable topics"),
+        ["ws", ..] => Some("the WebSocket API"),
+        ["topics", ..] => Some("producing over HTTP"),
+        _ => None,
+    }
+}
