@@ -52,9 +52,17 @@ impl Dispatcher {
         self.waiting.tidy(&self.cursor);
         self.consumers.stamp_newly_blocked(now);
         self.unacked_limit_since = self.at_subscription_limit().then(|| self.unacked_limit_since.unwrap_or(now));
-        actions.acked.extend(std::mem::take(&mut self.acked));
-        actions.redelivered.extend(std::mem::take(&mut self.redelivered));
+        self.take_changes(actions);
         more
+    }
+
+    /// Adds to `actions` the acks and redelivery counts that have yet to be stored. A poll does this too.
+    #[inline]
+    pub fn take_changes(&mut self, actions: &mut Actions) {
+        if !(self.acked.is_empty() && self.redelivered.is_empty()) {
+            actions.acked.extend(std::mem::take(&mut self.acked));
+            actions.redelivered.extend(std::mem::take(&mut self.redelivered));
+        }
     }
 
     /// When to poll again if nothing else happens. Ask after a poll that returned `false`.

@@ -4,6 +4,9 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use cursor::Cursor;
+use entry::Record;
+
 /// A consumer of one subscription. The caller never uses an id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConsumerId(pub u64);
@@ -150,6 +153,18 @@ pub struct Delivery {
     pub cost: u32,
     /// How often a consumer has asked for it again.
     pub redeliveries: u32,
+}
+
+impl Delivery {
+    /// What it costs as it is sent, and the ack set to send with it. More of a batch may have been acked since the poll;
+    /// give the difference from [`cost`](Self::cost) back to the consumer.
+    #[inline]
+    pub fn settle<'a>(&self, cursor: &'a Cursor, record: &Record) -> (u32, &'a [u64]) {
+        match cursor.unacked_bits(self.offset) {
+            Some(bits) => (cursor.unacked_messages(self.offset, record.messages).min(self.cost), bits),
+            None => (self.cost, &[]),
+        }
+    }
 }
 
 /// A request for index records. It replaces any earlier one, whose reply will be ignored.
