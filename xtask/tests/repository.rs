@@ -9,9 +9,21 @@ use serde_json::Value;
 
 /// A crate may depend only on crates of an earlier row.
 const LAYERS: &[&[&str]] = &[
-    &["permits", "selector", "read-backoff", "key-shared", "cursor", "protocol", "names", "entry", "settings"],
-    &["dispatch", "lock-store", "metadata", "budget"],
-    &["storage", "zookeeper-store", "ownership-cache", "topic-cache", "schema", "auth"],
+    &[
+        "permits",
+        "selector",
+        "read-backoff",
+        "key-shared",
+        "cursor",
+        "protocol",
+        "names",
+        "entry",
+        "settings",
+        "delays",
+    ],
+    &["dispatch", "lock-store", "metadata", "budget", "client", "keyed-lock"],
+    &["topic-core", "storage", "zookeeper-store", "ownership-cache", "topic-cache", "schema", "auth"],
+    &["compaction"],
     &["topic"],
     &["cluster"],
     &["server", "admin"],
@@ -66,7 +78,9 @@ fn crates_depend_only_on_lower_layers() {
 
 #[test]
 fn pure_crates_use_no_runtime() {
-    for package in packages().iter().filter(|package| LAYERS[0].contains(&name(package)) || name(package) == "dispatch")
+    for package in packages()
+        .iter()
+        .filter(|package| LAYERS[0].contains(&name(package)) || ["dispatch", "topic-core"].contains(&name(package)))
     {
         for used in list(&package["dependencies"]).filter(|used| used["kind"].is_null()).map(name) {
             let is_runtime = ["tokio", "futures", "async-", "moka"].iter().any(|prefix| used.starts_with(prefix));

@@ -6,8 +6,8 @@
 
 pub mod descriptors;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::{Mutex, Notify};
 
@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, Notify};
 #[derive(Clone, Debug)]
 pub struct Budget(Arc<Shared>);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Shared {
     limit: usize,
     used: AtomicUsize,
@@ -23,13 +23,20 @@ struct Shared {
     /// Waiters line up here, so that small requests cannot starve a large one.
     line: Mutex<()>,
     freed: Notify,
+    reads: OnceLock<Budget>,
 }
 
 impl Budget {
     /// A budget of `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        let (used, waiting) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        Self(Arc::new(Shared { limit, used, waiting, line: Mutex::new(()), freed: Notify::new() }))
+        Self(Arc::new(Shared { limit, ..Shared::default() }))
+    }
+
+    /// A separate budget, a quarter of this one's size, for the reads from storage that are under way.
+    ///
+    /// Consumers are what frees memory in the end, so their reads must not wait for the others who hold it.
+    pub fn for_reads(&self) -> &Budget {
+        self.0.reads.get_or_init(|| Budget::new(self.0.limit / 4))
     }
 
     /// The limit in bytes.
@@ -161,7 +168,8 @@ mod tests {
     fn a_large_request_is_not_overtaken_by_small_ones() {
         let budget = Budget::new(100);
         let held = budget.charge(60);
-        let (mut large, mut small) = (pin!(budget.reserve(90)), pin!(budget.reserve(10)));
+        let mut large = pin!(budget.reserve(90));
+        let mut small = pin!(budget.reserve(10));
         assert!(poll(large.as_mut()).is_none() && poll(small.as_mut()).is_none());
         assert!(budget.try_reserve(1).is_none());
         drop(held);

@@ -1,7 +1,7 @@
 //! When a connection may read, and how much: the back-pressure of the memory budget.
 //!
 //! What a connection has handed to topics is *in flight* until it is durable. While the budget has room, and so has its
-//! share for all flights, a connection reads freely. Otherwise it waits until it gets room in its turn, or until its own
+//! share for all flights, a connection reads freely. Otherwise it waits until it gets room in order of arrival, or until its own
 //! work has landed, and then reads a little. So a connection never waits for memory that only its own acks would free,
 //! and a client that sends little is served beside those that flood.
 
@@ -13,7 +13,7 @@ use budget::{Budget, Reservation};
 use tokio::io::AsyncRead;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
-use topic::Outbox;
+use topic::{Outbox, PauseCause};
 
 use crate::end::End;
 use crate::input::{Chunk, Input, READ_BYTES};
@@ -24,7 +24,7 @@ const TRICKLE_BYTES: usize = 16 << 10;
 const ACK_BYTES: usize = 256 << 10;
 /// A charge this small is corrected at the next read or tick, and not worth a wake-up.
 const NEGLIGIBLE_BYTES: usize = 1 << 10;
-/// How long a large frame may keep its turn while others wait for one.
+/// How long a large frame may keep its slot while others wait for one.
 const LARGE_FRAME_TIME: Duration = Duration::from_secs(10);
 
 /// The memory that all connections share.
@@ -33,10 +33,10 @@ pub(crate) struct Memory {
     budget: Budget,
     /// What all connections have in flight. The journal serves in order, so this is what each receipt waits behind.
     flights: Budget,
-    /// The arrived parts of large frames. Parts alone could fill the budget with none ever whole, so past this share ...
+    /// The parts of large frames that have arrived. Parts alone could fill the budget with no frame ever whole.
     parts: Budget,
-    /// ... a frame goes on only once it has room here for all of it.
-    turns: Budget,
+    /// Once the parts have used their share, a frame goes on only when it has a slot here for all of its bytes.
+    slots: Budget,
     /// The replies and deliveries that may wait for a socket before its requests are left unread.
     queued_bytes_max: usize,
 }
@@ -49,7 +49,7 @@ impl Memory {
             budget: budget.clone(),
             flights,
             parts: share(),
-            turns: share(),
+            slots: share(),
             queued_bytes_max: (2 << 20) + frame_bytes_max,
         }
     }
@@ -88,7 +88,7 @@ pub(crate) struct Intake {
     charge: Reservation,
     flight_charge: Reservation,
     part: Reservation,
-    turn: Option<(Reservation, Instant)>,
+    slot: Option<(Reservation, Instant)>,
     /// What the connection holds besides.
     pub(crate) other_bytes: usize,
     /// Whether the last read had messages to publish.
@@ -108,7 +108,7 @@ impl Intake {
             charge: memory.budget.charge(0),
             flight_charge: memory.flights.charge(0),
             part: memory.parts.charge(0),
-            turn: None,
+            slot: None,
             other_bytes: 0,
             publishing: false,
             heard: Some(Instant::now()),
@@ -142,7 +142,7 @@ impl Intake {
         self.heard.get_or_insert_with(Instant::now);
         self.wait_for_the_peer().await;
         let mut granted = self.wait_for_room().await;
-        self.wait_for_a_turn().await;
+        self.wait_for_a_slot().await;
         self.heard.get_or_insert_with(Instant::now);
         loop {
             let flying = self.settle();
@@ -157,9 +157,9 @@ impl Intake {
                     return Ok(chunk?);
                 }
                 () = landed(&self.flight), if flying > NEGLIGIBLE_BYTES => {}
-                () = async { sleep(LARGE_FRAME_TIME / 10).await }, if self.turn.is_some() => {}
+                () = async { sleep(LARGE_FRAME_TIME / 10).await }, if self.slot.is_some() => {}
             }
-            self.check_turn()?;
+            self.check_slot()?;
         }
     }
 
@@ -168,7 +168,9 @@ impl Intake {
         self.settle();
         let queued_max = |memory: &Memory| if has_room(&memory.budget) { memory.queued_bytes_max } else { READ_BYTES };
         let mut queued = self.outbox.queued();
+        let mut pause = None;
         while queued > queued_max(&self.memory) {
+            pause.get_or_insert_with(|| self.outbox.pause_reading(PauseCause::SocketFull));
             // The timer notices when the budget has room again, and lets go of what has landed.
             let wrote = tokio::time::timeout(Duration::from_secs(1), self.wrote.notified()).await.is_ok();
             let before = std::mem::replace(&mut queued, self.outbox.queued());
@@ -184,11 +186,13 @@ impl Intake {
             let flying = self.settle();
             if flying + READ_BYTES > self.flight.limit() {
                 self.heard = None;
+                let _pause = self.outbox.pause_reading(PauseCause::Memory);
                 drop(self.flight.reserve(READ_BYTES).await);
             } else if self.memory.has_room() || flying <= if self.publishing { TRICKLE_BYTES } else { ACK_BYTES } {
                 return None;
             } else {
                 self.heard = None;
+                let _pause = self.outbox.pause_reading(PauseCause::Memory);
                 tokio::select! {
                     room = self.memory.room() => return Some(room),
                     () = landed(&self.flight) => {}
@@ -197,24 +201,25 @@ impl Intake {
         }
     }
 
-    /// A whole frame gives up its part and its turn only here, after the wait for room, so that those in flight are few.
-    async fn wait_for_a_turn(&mut self) {
+    /// A whole frame gives up its part and its slot only here, after the wait for room, so that those in flight are few.
+    async fn wait_for_a_slot(&mut self) {
         let Some(size) = self.input.large_frame() else {
-            self.turn = None;
+            self.slot = None;
             return self.part.resize(0);
         };
-        if self.turn.is_none() && self.memory.parts.used() > self.memory.parts.limit() {
+        if self.slot.is_none() && self.memory.parts.used() > self.memory.parts.limit() {
             self.heard = None;
-            let turns = self.memory.turns.clone();
-            let turn = tokio::select! { turn = turns.reserve(size) => turn, never = self.idle() => never };
-            self.turn = Some((turn, Instant::now()));
+            let _pause = self.outbox.pause_reading(PauseCause::Memory);
+            let slots = self.memory.slots.clone();
+            let slot = tokio::select! { slot = slots.reserve(size) => slot, never = self.idle() => never };
+            self.slot = Some((slot, Instant::now()));
         }
         self.part.resize(self.input.held_bytes());
     }
 
-    fn check_turn(&self) -> Result<(), End> {
-        match self.turn {
-            Some((_, since)) if since.elapsed() > LARGE_FRAME_TIME && self.memory.turns.is_contended() => {
+    fn check_slot(&self) -> Result<(), End> {
+        match self.slot {
+            Some((_, since)) if since.elapsed() > LARGE_FRAME_TIME && self.memory.slots.is_contended() => {
                 Err(End::Fault("a large frame arrived too slowly while others waited for its memory".into()))
             }
             _ => Ok(()),
@@ -269,7 +274,8 @@ mod tests {
         let memory = memory();
         let mut rig = Rig::new(&memory, &[0; 1 << 20]).await;
         assert_eq!(rig.read(true).await, Some(Ok(READ_BYTES)));
-        let (_spent, flying) = (memory.budget.charge(LIMIT), rig.intake.launch(100 << 10));
+        let _spent = memory.budget.charge(LIMIT);
+        let flying = rig.intake.launch(100 << 10);
         assert_eq!(rig.read(true).await, Some(Ok(TRICKLE_BYTES)));
         rig.intake.publishing = true;
         assert_eq!((rig.read(true).await, rig.intake.heard), (None, None));
@@ -290,7 +296,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn all_connections_take_a_quarter_and_then_only_those_with_little_in_flight_are_read() {
-        let (memory, mut floods) = (memory(), Vec::new());
+        let memory = memory();
+        let mut floods = Vec::new();
         for _ in 0..4 {
             let mut rig = Rig::new(&memory, &[0; 100]).await;
             let flying = rig.intake.launch(LIMIT / 16);
@@ -312,9 +319,9 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_connection_that_waits_for_a_turn_gives_back_what_has_landed() {
+    async fn a_connection_that_waits_for_a_slot_gives_back_what_has_landed() {
         let memory = memory();
-        let _taken = (memory.parts.charge(LIMIT), memory.turns.charge(LIMIT));
+        let _taken = (memory.parts.charge(LIMIT), memory.slots.charge(LIMIT));
         let mut rig = Rig::new(&memory, &[&(3u32 << 20).to_be_bytes()[..], &[0; 50_000]].concat()).await;
         rig.read(false).await;
         let flying = rig.intake.launch(LIMIT / 16);
@@ -326,17 +333,18 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_stalled_large_frame_loses_its_turn_only_when_another_waits() {
+    async fn a_stalled_large_frame_loses_its_slot_only_when_another_waits() {
         let memory = memory();
         let _parts = memory.parts.charge(LIMIT);
         let start = [&(3u32 << 20).to_be_bytes()[..], &[0; 50_000]].concat();
-        let (mut stalled, mut next) = (Rig::new(&memory, &start).await, Rig::new(&memory, &start).await);
+        let mut stalled = Rig::new(&memory, &start).await;
+        let mut next = Rig::new(&memory, &start).await;
         for rig in [&mut stalled, &mut next] {
             assert_eq!(rig.read(false).await, Some(Ok(start.len())));
         }
         assert_eq!(stalled.read(false).await, None);
         let (ended, _) = tokio::join!(async move { stalled.read(false).await }, next.read(false));
         assert!(matches!(ended, Some(Err(End::Fault(_)))));
-        assert!(next.intake.turn.is_some());
+        assert!(next.intake.slot.is_some());
     }
 }

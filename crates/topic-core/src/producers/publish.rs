@@ -1,0 +1,150 @@
+//! From a batch of sends to entries in the log.
+
+use std::sync::Arc;
+
+use entry::{Record, Run, RunBuilder};
+
+use super::Producers;
+use super::chunks::{self, Repeat};
+use crate::context::Context;
+use crate::time::millis;
+use crate::{Host, Log, Output, ProducerId, Publish, Refusal, Verdict};
+
+impl<H: Host> Producers<H> {
+    /// Gives each send its verdict, stages the entries that pass, and holds the receipts until those are durable.
+    pub(crate) fn publish(
+        &mut self,
+        context: &mut Context<H>,
+        mut entries: RunBuilder,
+        mut sends: Vec<Publish>,
+        batch: H::Batch,
+    ) -> Option<Arc<Run>> {
+        // With deduplication, a later send that got in would make the retry of a refused one look like a duplicate. So
+        // a producer that is refused in a way that clients retry is disconnected, and its later sends are ignored.
+        let mut to_disconnect = Vec::new();
+        let mut unjudged = sends.iter_mut();
+        entries.retain(|record, entry| {
+            for send in unjudged.by_ref() {
+                if let Verdict::Invalid { is_retried } = send.verdict {
+                    Self::note_refused(context, send.producer, is_retried, &mut to_disconnect);
+                } else {
+                    send.verdict = self.judge(context, send, record, entry, &to_disconnect);
+                    return matches!(send.verdict, Verdict::Store);
+                }
+            }
+            false
+        });
+        for send in unjudged {
+            let is_retried = send.verdict == Verdict::Invalid { is_retried: true };
+            Self::note_refused(context, send.producer, is_retried, &mut to_disconnect);
+        }
+
+        let first_offset = context.log.end();
+        let appended = (!entries.is_empty()).then(|| context.log.append(entries, context.now.wall));
+        match &appended {
+            Some(Ok(run)) => self.count_stored(context, &sends, run.records()),
+            Some(Err(cause)) => refuse_unstored(context, &mut sends, cause, &mut to_disconnect),
+            None => {}
+        }
+        context.commits.hold(Output::Receipts { batch, sends, first_offset });
+        if !to_disconnect.is_empty() {
+            self.disconnect(context, to_disconnect);
+        }
+        appended?.ok()
+    }
+
+    #[cold]
+    fn note_refused(context: &Context<H>, id: ProducerId, is_retried: bool, to_disconnect: &mut Vec<ProducerId>) {
+        if is_retried && context.policies.deduplication && !to_disconnect.contains(&id) {
+            to_disconnect.push(id);
+        }
+    }
+
+    #[inline]
+    fn judge(
+        &mut self,
+        context: &Context<H>,
+        send: &Publish,
+        record: &Record,
+        entry: &[u8],
+        to_disconnect: &[ProducerId],
+    ) -> Verdict {
+        let refuse = |text: String| Verdict::Refuse(Box::new(Refusal::NotAllowed(text)));
+        let policies = &*context.policies;
+        let Some(producer) = self.by_id.get_mut(&send.producer).filter(|_| !to_disconnect.contains(&send.producer))
+        else {
+            return Verdict::Ignore;
+        };
+        if producer.is_in_line {
+            return refuse("The producer is still waiting for exclusive access".into());
+        }
+        let size_max = policies.message_bytes_max;
+        if size_max > 0 && record.size > size_max && record.chunk.is_none() {
+            return refuse(format!("Exceed maximum message size: {} bytes, of {size_max}", record.size));
+        }
+        if let Some(limit) = policies.delay_max.map(millis)
+            && record.deliver_at.saturating_sub(record.max_publish_time) > limit
+        {
+            return refuse(format!("Exceeds max allowed delivery delay of {limit} milliseconds"));
+        }
+        if !policies.deduplication {
+            return Verdict::Store;
+        }
+        let position = &mut producer.position;
+        let highest = send.sequence_id.max(send.highest_sequence_id);
+        if position.last.is_some_and(|last| highest <= last) {
+            return Verdict::Duplicate;
+        }
+        if let Some(chunk) = record.chunk {
+            match chunks::judge(&mut position.partial, chunk, H::chunk_digest(entry), context.now.wall) {
+                Repeat::No => {}
+                Repeat::Same => return Verdict::Duplicate,
+                Repeat::Different => {
+                    return refuse("A chunk differs from the one that was stored; send it all again".into());
+                }
+            }
+        }
+        // All chunks of a message carry one sequence id, which counts as stored only with the last.
+        if record.chunk.is_none_or(|chunk| chunk.index.saturating_add(1) >= chunk.count) {
+            position.last = Some(highest);
+        }
+        Verdict::Store
+    }
+
+    fn count_stored(&mut self, context: &Context<H>, sends: &[Publish], records: &[Record]) {
+        let now = context.time();
+        let mut records = records.iter();
+        for sends in sends.chunk_by(|send, next| send.producer == next.producer) {
+            let stored = sends.iter().filter(|send| matches!(send.verdict, Verdict::Store)).count();
+            let mut messages = 0;
+            let mut bytes = 0;
+            for record in records.by_ref().take(stored) {
+                messages += u64::from(record.messages);
+                bytes += u64::from(record.size);
+                self.has_seen_chunks |= record.chunk.is_some();
+            }
+            self.received.add(now, messages, bytes);
+            self.entries_received += stored as u64;
+            if let Some(producer) = self.by_id.get_mut(&sends[0].producer).filter(|_| stored > 0) {
+                producer.traffic.add(now, messages, bytes);
+                if context.policies.deduplication {
+                    self.sequences.advance(&producer.name, &producer.position, now);
+                }
+            }
+        }
+    }
+}
+
+/// The log took none of the batch. A duplicate may be of an entry in this very batch, so it is refused too.
+#[cold]
+fn refuse_unstored<H: Host>(
+    context: &Context<H>,
+    sends: &mut [Publish],
+    cause: &str,
+    to_disconnect: &mut Vec<ProducerId>,
+) {
+    for send in sends.iter_mut().filter(|send| matches!(send.verdict, Verdict::Store | Verdict::Duplicate)) {
+        send.verdict = Verdict::Refuse(Box::new(Refusal::Storage(cause.into())));
+        Producers::note_refused(context, send.producer, true, to_disconnect);
+    }
+}

@@ -1,0 +1,328 @@
+//! One subscription: its consumers, its position, and what they say and ask.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use cursor::Cursor;
+use dispatch::{Config, ConsumerId, Delivery, Dispatcher, Kind};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::SubscriptionId;
+use super::progress::{Ack, By, Progress};
+use super::reads::Reads;
+use crate::context::Context;
+use crate::snapshot::{ConsumerFigures, SubscriptionFigures};
+use crate::{Bucket, Control, Host, Log, NewConsumer, Properties, Refusal, Sink, Start};
+
+/// The log has this value, followed by the name, for each durable subscription that reads the compacted copy.
+pub(super) const READS_COMPACTED_PREFIX: &str = "reads-compacted/";
+
+/// A seek disconnects a reader, which finds its new position if it comes back within this time.
+const READER_RETURN_MILLIS: u64 = 60_000;
+
+/// The readers that a seek disconnected, and until when their subscription waits for them.
+pub(super) struct Returning<H: Host> {
+    pub(super) readers: FxHashMap<ConsumerId, <H::Sink as Sink<H::Log>>::Identity>,
+    pub(super) until: u64,
+}
+
+pub(super) struct Subscription<H: Host> {
+    pub(super) id: SubscriptionId,
+    pub(super) name: String,
+    pub(super) properties: Properties,
+    pub(super) progress: Progress<H::Log>,
+    /// That of its last consumer.
+    pub(super) kind: Option<Kind>,
+    /// Whether its last active consumer asked for the compacted copy. Only then may its cursor lie below the log's first.
+    pub(super) reads_compacted: bool,
+    pub(super) consumers: FxHashMap<ConsumerId, Consumer<H>>,
+    /// The consumers that have deliveries queued, and room for them.
+    pub(super) to_write: Vec<ConsumerId>,
+    pub(super) reads: Reads,
+    pub(super) rate: Bucket,
+    /// Since when a dispatch rate has held it back.
+    pub(super) throttled_since: Option<u64>,
+    /// Whether it is in the list of those to dispatch.
+    pub(super) is_awake: bool,
+    pub(super) deadline: Option<u64>,
+    pub(super) returning: Option<Returning<H>>,
+    /// What the topic's total of memory counts for it.
+    pub(super) counted_bytes: usize,
+    /// When a consumer last came or left, or it was loaded.
+    pub(super) changed_at: u64,
+    /// Its first unacked entry at its last dispatch, and since when that entry has been waiting as the first.
+    pub(super) oldest: (u64, u64),
+    /// On a non-persistent topic, the entries sent since those that nobody could take were last dropped.
+    pub(super) entries_written: u64,
+    pub(super) figures: SubscriptionFigures,
+}
+
+pub(super) struct Consumer<H: Host> {
+    pub(super) sink: H::Sink,
+    /// Paid for with permits, and waiting for their payloads or for room in the sink.
+    pub(super) queued: VecDeque<Delivery>,
+    pub(super) is_sink_full: bool,
+    pub(super) epoch: Option<u64>,
+    pub(super) read_compacted: bool,
+    pub(super) is_told_of_end: bool,
+    pub(super) figures: ConsumerFigures,
+}
+
+impl<H: Host> Subscription<H> {
+    pub(super) fn new(
+        context: &Context<H>,
+        id: SubscriptionId,
+        name: String,
+        cursor: Cursor,
+        stored: Option<<H::Log as Log>::CursorId>,
+    ) -> Self {
+        Self {
+            id,
+            name,
+            properties: Properties::new(),
+            oldest: (cursor.first_unacked(), context.time()),
+            progress: Progress::new(Dispatcher::new(cursor, context.end(), dispatch_config(context)), stored),
+            kind: None,
+            reads_compacted: false,
+            consumers: FxHashMap::default(),
+            to_write: Vec::new(),
+            reads: Reads::default(),
+            rate: Bucket::new(context.policies.subscription_dispatch_rate),
+            throttled_since: None,
+            is_awake: false,
+            deadline: None,
+            returning: None,
+            counted_bytes: 0,
+            changed_at: context.time(),
+            entries_written: 0,
+            figures: SubscriptionFigures::default(),
+        }
+    }
+
+    pub(super) fn is_durable(&self) -> bool {
+        self.progress.stored().is_some()
+    }
+
+    #[inline]
+    pub(super) fn first_unacked(&self) -> u64 {
+        self.progress.cursor().first_unacked()
+    }
+
+    /// Whether it has one consumer at a time, who gets everything in order.
+    pub(super) fn is_in_order(&self) -> bool {
+        matches!(self.kind, Some(Kind::Exclusive | Kind::Failover))
+    }
+
+    /// Has it dispatched in this step.
+    #[inline]
+    pub(super) fn wake(&mut self, awake: &mut Vec<SubscriptionId>) {
+        if !std::mem::replace(&mut self.is_awake, true) {
+            awake.push(self.id);
+        }
+    }
+
+    /// Brings its part of the topic's total of memory up to date.
+    pub(super) fn recount(&mut self, total_bytes: &mut usize) {
+        let bytes = self.memory_bytes();
+        *total_bytes = *total_bytes - std::mem::replace(&mut self.counted_bytes, bytes) + bytes;
+    }
+
+    pub(super) fn configure(&mut self, context: &Context<H>) {
+        self.progress.events().set_config(dispatch_config(context));
+        self.rate.set_rate(context.policies.subscription_dispatch_rate);
+    }
+
+    pub(super) fn set_properties(&mut self, context: &mut Context<H>, properties: Properties) {
+        if let Some(stored) = self.progress.stored() {
+            context.log.set_cursor_properties(stored, &encode_properties(&properties));
+        }
+        self.properties = properties;
+    }
+
+    pub(super) fn join(&mut self, context: &mut Context<H>, new: NewConsumer, sink: H::Sink) -> Result<(), Refusal> {
+        let id = new.join.id;
+        let kind = new.join.kind;
+        self.progress.events().join(new.join).map_err(|error| match error.is_assignment() {
+            true => Refusal::HashRanges(error.to_string()),
+            false => Refusal::ConsumerBusy(error.to_string()),
+        })?;
+        if self.consumers.is_empty() {
+            self.oldest.1 = context.time();
+        }
+        self.kind = Some(kind);
+        self.returning = None;
+        self.changed_at = context.time();
+        if self.properties.is_empty() && !new.properties.is_empty() {
+            self.set_properties(context, new.properties);
+        }
+        let consumer = Consumer {
+            sink,
+            queued: VecDeque::new(),
+            is_sink_full: false,
+            epoch: new.epoch.filter(|_| self.is_in_order()),
+            read_compacted: new.read_compacted,
+            is_told_of_end: false,
+            figures: ConsumerFigures { since: context.time(), ..ConsumerFigures::default() },
+        };
+        self.consumers.insert(id, consumer);
+        self.follow_active_consumer(context);
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self, context: &mut Context<H>, id: ConsumerId) -> Option<H::Sink> {
+        let consumer = self.consumers.remove(&id)?;
+        self.progress.events().leave(id);
+        self.changed_at = context.time();
+        if self.consumers.is_empty() {
+            self.to_write.clear();
+            self.reads.reset();
+        }
+        self.follow_active_consumer(context);
+        Some(consumer.sink)
+    }
+
+    /// Reads the compacted copy, or stops reading it, as the consumer that now gets the messages has asked.
+    pub(super) fn follow_active_consumer(&mut self, context: &mut Context<H>) {
+        if !self.consumers.is_empty() {
+            let active = self.progress.dispatcher().active().and_then(|id| self.consumers.get(&id));
+            self.set_reads_compacted(context, active.is_some_and(|consumer| consumer.read_compacted));
+        }
+    }
+
+    pub(super) fn set_reads_compacted(&mut self, context: &mut Context<H>, reads_compacted: bool) {
+        if std::mem::replace(&mut self.reads_compacted, reads_compacted) != reads_compacted {
+            self.reads.reset();
+            if self.is_durable() {
+                let key = format!("{READS_COMPACTED_PREFIX}{}", self.name);
+                context.log.set_value(&key, reads_compacted.then_some(&[1]));
+            }
+            self.catch_up_with_start(context);
+        }
+    }
+
+    /// Acks what it can no longer be sent, and gives the number of entries that were unacked.
+    pub(super) fn catch_up_with_start(&mut self, context: &mut Context<H>) -> u64 {
+        self.skip(context, 0..context.start(self.reads_compacted))
+    }
+
+    /// Acks entries in its consumers' stead, and gives the number that were unacked.
+    pub(super) fn skip(&mut self, context: &mut Context<H>, range: Range<u64>) -> u64 {
+        let end = range.end.min(context.end());
+        let count = if range.start > self.first_unacked() {
+            self.progress.ack(&mut context.log, Ack::Entries(&mut (range.start..end).collect()), By::Broker)
+        } else {
+            self.progress.ack(&mut context.log, Ack::Before(end), By::Broker)
+        };
+        if count > 0 {
+            context.schedule_upkeep();
+        }
+        count
+    }
+
+    /// Notes that a seek is about to disconnect its consumers, who will come back.
+    pub(super) fn expect_return(&mut self, context: &Context<H>) {
+        if !self.is_durable() && !self.consumers.is_empty() {
+            let identities = self.consumers.iter().map(|(&id, consumer)| (id, consumer.sink.identity()));
+            self.returning =
+                Some(Returning { readers: identities.collect(), until: context.time() + READER_RETURN_MILLIS });
+        }
+    }
+
+    /// It must have no consumers.
+    pub(super) fn seek(&mut self, context: &mut Context<H>, start: &Start) {
+        let cursor = cursor_at(context, start, self.reads_compacted);
+        self.progress.seek(&mut context.log, cursor);
+        self.oldest = (self.first_unacked(), context.time());
+    }
+
+    #[inline]
+    pub(super) fn control(&mut self, context: &mut Context<H>, id: ConsumerId, control: Control<'_>) {
+        let now = context.time();
+        let log = &mut context.log;
+        let mut acked = 0;
+        match control {
+            Control::Ack(offsets) => acked = self.progress.ack(log, Ack::Entries(offsets), By::Consumer),
+            // It would ack other consumers' messages, so Pulsar ignores it too.
+            Control::AckOne { cumulative: true, .. } if !self.is_in_order() => {}
+            Control::AckOne { offset, .. } if offset >= context.visibility.end() => {}
+            Control::AckOne { offset, unacked_bits, cumulative } => {
+                if cumulative {
+                    let end = offset + u64::from(unacked_bits.is_empty());
+                    acked += self.progress.ack(log, Ack::Before(end), By::Consumer);
+                }
+                if !cumulative || !unacked_bits.is_empty() {
+                    acked += self.progress.ack(log, Ack::Part(offset, unacked_bits), By::Consumer);
+                }
+            }
+            Control::Flow(permits) => {
+                self.progress.events().flow(id, permits);
+                self.figures.last_flow = now;
+                self.consumers.entry(id).and_modify(|consumer| consumer.figures.last_flow = now);
+            }
+            Control::Redeliver { offsets, epoch } => self.redeliver(now, id, offsets, epoch),
+            Control::Room => {
+                if self.consumers.get_mut(&id).is_some_and(|consumer| std::mem::take(&mut consumer.is_sink_full)) {
+                    self.progress.events().set_paused(id, false);
+                    self.to_write.push(id);
+                }
+            }
+        }
+        if acked > 0 {
+            self.figures.acked.add(now, acked);
+            self.consumers.entry(id).and_modify(|consumer| consumer.figures.acked.add(now, acked));
+        }
+    }
+
+    fn redeliver(&mut self, now: u64, id: ConsumerId, offsets: Option<&[u64]>, epoch: Option<u64>) {
+        let is_in_order = self.is_in_order();
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        if is_in_order {
+            consumer.epoch = consumer.epoch.max(epoch);
+        }
+        let count = offsets.map_or(1, <[u64]>::len) as u64;
+        consumer.figures.redelivered.add(now, count);
+        self.figures.redelivered.add(now, count);
+        let dispatcher = self.progress.events();
+        match offsets.filter(|_| !is_in_order) {
+            // An entry that is still queued is on its way already.
+            Some(offsets) => {
+                let unsent: FxHashSet<u64> = consumer.queued.iter().map(|delivery| delivery.offset).collect();
+                let sent: Vec<u64> = offsets.iter().copied().filter(|offset| !unsent.contains(offset)).collect();
+                dispatcher.redeliver(id, &sent);
+            }
+            None => {
+                dispatcher.recall(consumer.queued.drain(..));
+                dispatcher.redeliver_all(id);
+            }
+        }
+    }
+}
+
+/// A cursor that has acked all before `start`, which is clamped to what a consumer can be sent.
+pub(super) fn cursor_at<H: Host>(context: &Context<H>, start: &Start, reads_compacted: bool) -> Cursor {
+    let lowest = if context.is_persistent { context.start(reads_compacted) } else { context.end() };
+    let offset = start.offset.max(lowest).min(context.end());
+    let mut cursor = Cursor::new(offset);
+    if offset == start.offset && offset < context.end() && !start.unacked_bits.is_empty() {
+        cursor.ack_part(offset, &start.unacked_bits);
+    }
+    cursor
+}
+
+pub(super) fn encode_properties(properties: &Properties) -> Vec<u8> {
+    serde_json::to_vec(properties).expect("a map of strings is JSON")
+}
+
+fn dispatch_config<H: Host>(context: &Context<H>) -> Config {
+    let policies = &*context.policies;
+    let persistent = context.is_persistent;
+    let mut config = Config::default();
+    config.unacked_per_consumer_max = if persistent { policies.unacked_per_consumer_max } else { 0 };
+    config.unacked_per_subscription_max = if persistent { policies.unacked_per_subscription_max } else { 0 };
+    config.look_ahead = if persistent { policies.key_shared_look_ahead } else { u64::MAX };
+    config.backoff_initial = policies.backoff_initial;
+    config.backoff_max = policies.backoff_max;
+    config.delayed_delivery = persistent && policies.delayed_delivery;
+    config.partition = context.partition;
+    config
+}

@@ -1,0 +1,159 @@
+//! All that one socket read has for one topic.
+
+use budget::Reservation;
+use dispatch::ConsumerId;
+use entry::{Record, RunBuilder};
+use protocol::{MessageId, ServerError, reply};
+use topic_core::{Publish, Verdict};
+
+use crate::error::wire_code;
+use crate::ids::{Ids, NO_MESSAGE};
+use crate::reply::{Reply, WireKind};
+use crate::{Consumer, Outbox, Producer};
+
+/// The sends, acks, flows and redeliveries of one connection for one topic, handed over together by
+/// [`Topic::submit`](crate::Topic::submit).
+#[derive(Default)]
+pub struct Batch {
+    pub(crate) entries: RunBuilder,
+    pub(crate) sends: Vec<Publish>,
+    /// The error of each send that is invalid, in order.
+    pub(crate) errors: Vec<(ServerError, String)>,
+    /// Where the receipts go.
+    pub(crate) outbox: Option<Outbox>,
+    pub(crate) controls: Vec<(ConsumerId, Control)>,
+    /// The ids of each `Ack` and `Redeliver` in turn.
+    pub(crate) ids: Vec<MessageId>,
+    pub(crate) bit_set_bytes: usize,
+}
+
+pub(crate) enum Control {
+    Ack { ids: usize },
+    AckOne { id: MessageId, unacked_bits: Box<[u64]>, cumulative: bool },
+    Receipt(Reply),
+    Flow { permits: u32 },
+    Redeliver { ids: usize, epoch: Option<u64> },
+}
+
+impl Batch {
+    /// A batch with room for this many entries of this many bytes in all.
+    pub fn with_capacity(entries: usize, bytes: usize) -> Self {
+        Self {
+            entries: RunBuilder::with_capacity(entries, bytes),
+            sends: Vec::with_capacity(entries),
+            ..Self::default()
+        }
+    }
+
+    /// Whether it holds nothing.
+    pub fn is_empty(&self) -> bool {
+        self.sends.is_empty() && self.controls.is_empty()
+    }
+
+    /// About how much memory it holds.
+    pub fn memory_bytes(&self) -> usize {
+        let sends = self.sends.len() * (size_of::<Publish>() + size_of::<Record>() + RECEIPT_BYTES);
+        let controls = self.controls.len() * size_of::<Control>() + self.ids.len() * size_of::<MessageId>();
+        self.entries.bytes() + sends + controls + self.bit_set_bytes
+    }
+
+    /// Adds a `SEND`, whose `entry` is copied. The record is as [`RunBuilder::push`] takes it. Pass 0 for a highest
+    /// sequence id that the command lacks.
+    #[inline]
+    pub fn publish(&mut self, producer: &Producer, sequence_id: u64, highest: u64, record: Record, entry: &[u8]) {
+        self.entries.push(record, entry);
+        self.send(producer, sequence_id, highest, Verdict::Store);
+    }
+
+    /// Adds a `SEND` that is refused, so that its error keeps its place among the receipts.
+    pub fn refuse(&mut self, producer: &Producer, sequence_id: u64, code: ServerError, text: impl Into<String>) {
+        self.errors.push((code, text.into()));
+        self.send(producer, sequence_id, 0, Verdict::Invalid { is_retried: code != ServerError::NotAllowedError });
+    }
+
+    /// Adds the ack of one id. In a batch, `unacked_bits` are the messages that the ack leaves out; empty acks them all.
+    #[inline]
+    pub fn ack(&mut self, consumer: &Consumer, id: MessageId, unacked_bits: &[u64], cumulative: bool) {
+        if cumulative || !unacked_bits.is_empty() {
+            self.bit_set_bytes += size_of_val(unacked_bits);
+            return self
+                .controls
+                .push((consumer.id(), Control::AckOne { id, unacked_bits: unacked_bits.into(), cumulative }));
+        }
+        self.ids.push(id);
+        match self.controls.last_mut() {
+            Some((last, Control::Ack { ids })) if *last == consumer.id() => *ids += 1,
+            _ => self.controls.push((consumer.id(), Control::Ack { ids: 1 })),
+        }
+    }
+
+    /// Asks for an `ACK_RESPONSE` once the acks so far are durable.
+    pub fn ack_receipt(&mut self, consumer: &Consumer, request_id: u64) {
+        self.controls.push((consumer.id(), Control::Receipt(consumer.reply(request_id, WireKind::Ack))));
+    }
+
+    /// Adds a `FLOW`.
+    #[inline]
+    pub fn flow(&mut self, consumer: &Consumer, permits: u32) {
+        self.controls.push((consumer.id(), Control::Flow { permits }));
+    }
+
+    /// Adds a request to redeliver these ids, or with none, all that the consumer holds.
+    pub fn redeliver(&mut self, consumer: &Consumer, ids: impl IntoIterator<Item = MessageId>, epoch: Option<u64>) {
+        let before = self.ids.len();
+        self.ids.extend(ids);
+        self.controls.push((consumer.id(), Control::Redeliver { ids: self.ids.len() - before, epoch }));
+    }
+
+    #[inline]
+    fn send(&mut self, producer: &Producer, sequence_id: u64, highest_sequence_id: u64, verdict: Verdict) {
+        self.outbox.get_or_insert_with(|| producer.link.client.outbox.clone());
+        self.sends.push(Publish {
+            producer: producer.id(),
+            tag: producer.link.wire_id,
+            sequence_id,
+            highest_sequence_id,
+            verdict,
+        });
+    }
+}
+
+/// About the size of a `SEND_RECEIPT` frame.
+const RECEIPT_BYTES: usize = 40;
+
+/// What is kept of a batch until it is durable.
+pub(crate) struct Receipts {
+    pub(crate) outbox: Option<Outbox>,
+    pub(crate) errors: Vec<(ServerError, String)>,
+    /// What its connection has in flight. The connection reads more as this is freed.
+    pub(crate) _memory: Reservation,
+}
+
+impl Receipts {
+    /// Answers each send. Those that were stored have the offsets from `first_offset` on.
+    pub(crate) fn send(self, sends: &[Publish], first_offset: u64, ids: Ids<'_>) {
+        let Some(outbox) = self.outbox else { return };
+        let mut frames = Vec::with_capacity(sends.len() * RECEIPT_BYTES);
+        let mut errors = self.errors.iter();
+        let mut offset = first_offset;
+        for &Publish { tag: producer, sequence_id, highest_sequence_id: highest, ref verdict, .. } in sends {
+            match verdict {
+                Verdict::Store => {
+                    reply::send_receipt(&mut frames, producer, sequence_id, highest, ids.of(offset));
+                    offset += 1;
+                }
+                Verdict::Duplicate => reply::send_receipt(&mut frames, producer, sequence_id, highest, NO_MESSAGE),
+                Verdict::Refuse(refusal) => {
+                    reply::send_error(&mut frames, producer, sequence_id, wire_code(refusal), &refusal.to_string());
+                }
+                Verdict::Invalid { .. } => {
+                    if let Some((code, text)) = errors.next() {
+                        reply::send_error(&mut frames, producer, sequence_id, *code, text);
+                    }
+                }
+                Verdict::Ignore => {}
+            }
+        }
+        outbox.push(frames);
+    }
+}

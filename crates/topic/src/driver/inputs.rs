@@ -1,0 +1,120 @@
+//! Hands each input to the core, with message ids turned into offsets.
+
+use budget::Reservation;
+use topic_core::{Control, Refusal, Request, Start};
+
+use super::jobs::Finished;
+use super::{Driver, Ending};
+use crate::batch::{self, Receipts};
+use crate::history::History;
+use crate::input::{Input, Placed};
+use crate::reply::Reply;
+use crate::{Attached, Batch, Position};
+
+impl Driver {
+    #[inline]
+    pub(super) fn take_input(&mut self, input: Input) {
+        match input {
+            Input::Batch(input) => self.take_batch(input.0, input.1),
+            Input::Request(input) => self.core.request(input.0, input.1),
+            Input::Room(consumer) => self.core.control(consumer, Control::Room),
+            // Whoever waits for an answer to any of the others is told that the topic is closed.
+            _ if self.core.is_closing() => {}
+            Input::Placed(input) => self.place(input.0, input.1, input.2),
+            Input::Query(query) => self.answer(*query),
+            Input::Policies(policies) => {
+                self.handle.publish_rate().set_rate(policies.publish_rate);
+                self.core.set_policies(policies);
+            }
+            Input::Disconnect(is_refused) => self.disconnect(&is_refused),
+            Input::Delete(input) => {
+                let (deletion, answer) = *input;
+                let _ = answer.send(self.check_deletion(deletion).map(|()| self.begin_ending(Ending::Delete)));
+            }
+            Input::Close => {
+                let now = self.core.now().monotonic;
+                self.begin_ending(Ending::Close { began_at: now, heard_at: now });
+            }
+        }
+    }
+
+    fn begin_ending(&mut self, ending: Ending) {
+        self.core.begin_close();
+        self.ending = Some(ending);
+    }
+
+    fn take_batch(&mut self, batch: Batch, memory: Reservation) {
+        let Batch { entries, sends, errors, outbox, controls, ids, .. } = batch;
+        if let Some(Ending::Close { heard_at, .. }) = self.ending.as_mut().filter(|_| !controls.is_empty()) {
+            *heard_at = self.core.now().monotonic;
+        }
+        let mut ids = ids.into_iter();
+        let mut offsets = Vec::new();
+        for (consumer, control) in controls {
+            let known = self.core.log().ids();
+            if let batch::Control::Ack { ids: count } | batch::Control::Redeliver { ids: count, .. } = control {
+                offsets.clear();
+                offsets.extend(ids.by_ref().take(count).filter_map(|id| known.offset(id)));
+            }
+            match control {
+                batch::Control::Ack { .. } => self.core.control(consumer, Control::Ack(&mut offsets)),
+                batch::Control::AckOne { id, unacked_bits, cumulative } => {
+                    if let Some(offset) = known.offset(id) {
+                        self.core
+                            .control(consumer, Control::AckOne { offset, unacked_bits: &unacked_bits, cumulative });
+                    }
+                }
+                batch::Control::Receipt(reply) => self.core.request(Request::ConfirmConsumer(consumer), reply),
+                batch::Control::Flow { permits } => self.core.control(consumer, Control::Flow(permits)),
+                batch::Control::Redeliver { ids: count, epoch } => {
+                    self.core.control(consumer, Control::Redeliver { offsets: (count > 0).then_some(&offsets), epoch });
+                }
+            }
+        }
+        self.core.publish(entries, sends, Receipts { outbox, errors, _memory: memory });
+    }
+
+    /// Makes a request at once, or if its position is a time, when the log has been searched.
+    fn place(&mut self, placed: Placed, position: Position, reply: Reply) {
+        let ids = self.core.log().ids();
+        let position = match &placed {
+            // A reader that asks for the latest message leaves the start to its initial position, as in Pulsar.
+            Placed::Attach { start_id: Some(id), .. } if ids.first_from(*id) <= self.core.visible_end().0 => {
+                Position::At(*id)
+            }
+            _ => position,
+        };
+        match ids.start(position) {
+            Ok(start) => self.request_at(placed, Ok(start), reply),
+            Err(time) => {
+                let history = History::of(&self.core, 0);
+                self.jobs.push(Box::pin(async move {
+                    let found = history.find(storage::Search::PublishTime(time)).await;
+                    let start = found.map(Start::at).map_err(|error| Refusal::Storage(error.to_string()));
+                    Finished::Placed(Box::new((placed, start, reply)))
+                }));
+            }
+        }
+    }
+
+    pub(super) fn request_at(&mut self, placed: Placed, start: Result<Start, Refusal>, reply: Reply) {
+        match (placed, start) {
+            // Its client went away during the search, and so will not detach it later.
+            (Placed::Attach { sink, .. }, _) if sink.link.is_closed() => {}
+            (placed, Ok(start)) => self.core.request(placed.at(start), reply),
+            (_, Err(refusal)) => reply.answer(Err(refusal)),
+        }
+    }
+
+    fn disconnect(&mut self, is_refused: &dyn Fn(Attached<'_>) -> bool) {
+        let producers = self.core.producer_links();
+        let producers =
+            producers.filter(|(_, each)| is_refused(Attached { client: &each.link.client, subscription: None }));
+        let consumers = self.core.sinks();
+        let consumers = consumers
+            .filter(|(_, name, sink)| is_refused(Attached { client: &sink.link.client, subscription: Some(name) }));
+        let request =
+            Request::Disconnect(producers.map(|(id, _)| id).collect(), consumers.map(|(id, ..)| id).collect());
+        self.core.request(request, Reply::Nobody);
+    }
+}

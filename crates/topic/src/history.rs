@@ -1,0 +1,140 @@
+//! A topic's durable entries, to be read outside its task.
+//!
+//! A compacted topic keeps its oldest messages only in the compacted copy. So whatever looks for a message goes through
+//! here, and sees the copy followed by the log.
+
+use std::ops::Range;
+
+use cursor::Cursor;
+use entry::Record;
+use storage::{Reader, Search};
+
+use crate::host::Core;
+use crate::ids::Ids;
+use crate::{Error, Message};
+
+/// How many index records a scan reads at a time.
+pub(crate) const PAGE_RECORDS: usize = 4096;
+
+pub(crate) struct History {
+    log: Reader,
+    copy: Option<Reader>,
+    /// The log is read from this offset on, and the copy below it.
+    log_from: u64,
+    /// The visible end when this was made.
+    pub(crate) end: u64,
+    pub(crate) last: Option<Record>,
+    ledgers: Vec<u64>,
+}
+
+impl History {
+    /// The copy stands in for the entries that are trimmed, and for those below `horizon`.
+    pub(crate) fn of(core: &Core, horizon: u64) -> Self {
+        let log = &core.log().0;
+        let (end, last) = core.visible_end();
+        let log_from = log.first().max(horizon);
+        Self { log: log.reader(), copy: log.compacted_reader(), log_from, end, last, ledgers: log.ledgers().to_vec() }
+    }
+
+    pub(crate) fn ids(&self) -> Ids<'_> {
+        Ids(&self.ledgers)
+    }
+
+    fn copy_at(&self, offset: u64) -> Option<&Reader> {
+        self.copy.as_ref().filter(|_| offset < self.log_from)
+    }
+
+    /// The reader that has the entry at `offset`, if any has.
+    pub(crate) fn reader_at(&self, offset: u64) -> &Reader {
+        self.copy_at(offset).unwrap_or(&self.log)
+    }
+
+    /// Up to `count` records, starting with the first at or past `from`. It gives none only at the end.
+    pub(crate) async fn index(&self, from: u64, count: usize) -> Result<Vec<Record>, storage::Error> {
+        if let Some(copy) = self.copy_at(from) {
+            let mut records = copy.index(from, count).await?;
+            records.retain(|record| record.offset < self.log_from);
+            if !records.is_empty() {
+                return Ok(records);
+            }
+        }
+        let mut records = self.log.index(from.max(self.log_from), count).await?;
+        records.retain(|record| record.offset < self.end);
+        Ok(records)
+    }
+
+    /// The first offset that fits a search by time, or else the end.
+    pub(crate) async fn find(&self, search: Search) -> Result<u64, storage::Error> {
+        let in_log = self.log.find(search).await?.min(self.end);
+        match self.copy.as_ref().filter(|_| in_log <= self.log_from && self.log_from > 0) {
+            Some(copy) => Ok(copy.find(search).await?.min(in_log)),
+            None => Ok(in_log),
+        }
+    }
+
+    pub(crate) async fn message(&self, offset: u64) -> Result<Message, Error> {
+        if offset >= self.end {
+            return Err(Error::MessageNotFound);
+        }
+        let runs = self.reader_at(offset).read(&[offset]).await?;
+        let found = runs.iter().find_map(|run| Some((run, run.position(offset)?)));
+        let (run, position) = found.ok_or(Error::MessageNotFound)?;
+        let entry = run.data().slice_ref(run.payload(position));
+        Ok(Message { id: self.ids().of(offset), record: run.records()[position], entry })
+    }
+
+    /// The offset of the entry that is unacked in `cursor` and has `before` such entries before it, or else the end.
+    pub(crate) async fn nth_unacked(&self, cursor: &Cursor, before: u64) -> Result<u64, Error> {
+        let (found, passed) = self.nth_in_copy(cursor, before).await?;
+        if let Some(offset) = found {
+            return Ok(offset);
+        }
+        // The log has no gaps, so there the acks alone give the answer.
+        let mut start = cursor.first_unacked().max(self.log_from);
+        let mut left = before - passed;
+        for acked in cursor.acked_ranges() {
+            let unacked = acked.start.saturating_sub(start);
+            if left < unacked {
+                break;
+            }
+            start = start.max(acked.end);
+            left -= unacked;
+        }
+        Ok(start.saturating_add(left).min(self.end))
+    }
+
+    /// The same within the copy, with the number of unacked entries that it passed.
+    async fn nth_in_copy(&self, cursor: &Cursor, before: u64) -> Result<(Option<u64>, u64), Error> {
+        let mut next = cursor.first_unacked();
+        let mut passed = 0;
+        while self.copy_at(next).is_some() {
+            let records = self.index(next, PAGE_RECORDS).await?;
+            for record in
+                records.iter().filter(|record| record.offset < self.log_from && !cursor.is_acked(record.offset))
+            {
+                if passed == before {
+                    return Ok((Some(record.offset), passed));
+                }
+                passed += 1;
+            }
+            next = records.last().map_or(u64::MAX, |last| last.offset + 1);
+        }
+        Ok((None, passed))
+    }
+
+    /// The offset of the entry that has `before` others before it, counted from the oldest or from the newest. Too large
+    /// a count gives the entry at the other end.
+    pub(crate) async fn nth(&self, from_newest: bool, before: u64) -> Result<u64, Error> {
+        let in_log: Range<u64> = self.log_from.min(self.end)..self.end;
+        if from_newest && before < in_log.end - in_log.start {
+            return Ok(in_log.end - 1 - before);
+        }
+        let all = Cursor::new(0);
+        let (found, in_copy) = self.nth_in_copy(&all, if from_newest { u64::MAX } else { before }).await?;
+        if let Some(offset) = found {
+            return Ok(offset);
+        }
+        let last = (in_copy + in_log.end - in_log.start).checked_sub(1).ok_or(Error::MessageNotFound)?;
+        self.nth_unacked(&all, if from_newest { last.saturating_sub(before) } else { before.min(last) }).await
+    }
+}

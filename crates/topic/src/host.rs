@@ -1,0 +1,155 @@
+//! The broker's own types, in the roles that the core has for them.
+
+use std::sync::Arc;
+
+use budget::Budget;
+use cursor::Cursor;
+use entry::{Record, Run, RunBuilder};
+use storage::CursorId;
+use topic_core::{CompactedCopy, Host, Pressure, Recovered, RecoveredCursor, TopicCore};
+
+use crate::batch::Receipts;
+use crate::ids::Ids;
+use crate::link::OpenLink;
+use crate::reply::Reply;
+use crate::sink::SocketSink;
+use crate::{AccessMode, Properties};
+
+pub(crate) struct Broker;
+
+pub(crate) type Core = TopicCore<Broker>;
+
+impl Host for Broker {
+    type Log = StoredLog;
+    type Sink = SocketSink;
+    type Producer = ProducerLink;
+    type Reply = Reply;
+    type Batch = Receipts;
+
+    /// The metadata is left out, but for the size of the whole message, since a client may stamp it anew.
+    fn chunk_digest(entry: &[u8]) -> u32 {
+        protocol::entry::parse(entry).map_or(0, |(metadata, payload)| {
+            crc32c::crc32c_append(metadata.total_chunk_msg_size().cast_unsigned(), payload)
+        })
+    }
+}
+
+#[inline]
+pub(crate) fn pressure(budget: &Budget) -> Pressure {
+    Pressure::of(budget.used(), budget.limit(), budget.is_contended())
+}
+
+/// A producer on a connection.
+pub(crate) struct ProducerLink {
+    pub(crate) link: OpenLink,
+    /// That of its `PRODUCER` command.
+    pub(crate) request_id: u64,
+    pub(crate) access_mode: AccessMode,
+    pub(crate) metadata: Properties,
+}
+
+pub(crate) struct StoredLog(pub(crate) storage::Log);
+
+impl StoredLog {
+    #[inline]
+    pub(crate) fn ids(&self) -> Ids<'_> {
+        Ids(self.0.ledgers())
+    }
+
+    pub(crate) fn take_recovered(&mut self) -> Recovered<Self> {
+        let storage::Recovered { cursors, values, .. } = self.0.take_recovered();
+        let cursors = cursors.into_iter().map(|storage::StoredCursor { id, name, cursor, properties, .. }| {
+            RecoveredCursor { id, name, cursor, properties }
+        });
+        Recovered { cursors: cursors.collect(), values }
+    }
+}
+
+impl topic_core::Log for StoredLog {
+    type CursorId = CursorId;
+    type NewCopy = storage::Compacted;
+
+    #[inline]
+    fn first(&self) -> u64 {
+        self.0.first()
+    }
+
+    #[inline]
+    fn end(&self) -> u64 {
+        self.0.end()
+    }
+
+    #[inline]
+    fn last(&self) -> Option<Record> {
+        self.0.last()
+    }
+
+    fn bytes_from(&self, offset: u64) -> u64 {
+        self.0.bytes_from(offset)
+    }
+
+    fn compacted(&self) -> Option<CompactedCopy> {
+        self.0.compacted().map(|copy| CompactedCopy { horizon: copy.horizon, last: copy.last })
+    }
+
+    fn check_room(&self) -> Result<(), String> {
+        self.0.check_room().map_err(|error| error.to_string())
+    }
+
+    fn append(&mut self, entries: RunBuilder, wall_time: u64) -> Result<Arc<Run>, String> {
+        self.0.append(entries, wall_time).map_err(|error| error.to_string())
+    }
+
+    fn set_clock(&mut self, wall_time: u64) {
+        self.0.set_clock(wall_time);
+    }
+
+    fn trim(&mut self, first: u64) {
+        self.0.trim(first);
+    }
+
+    fn set_compacted(&mut self, copy: Option<storage::Compacted>) {
+        self.0.set_compacted(copy);
+    }
+
+    fn set_value(&mut self, key: &str, value: Option<&[u8]>) {
+        self.0.set_value(key, value);
+    }
+
+    fn create_cursor(&mut self, name: &str, cursor: &Cursor, properties: &[u8]) -> CursorId {
+        self.0.create_cursor(name, cursor, properties)
+    }
+
+    fn delete_cursor(&mut self, id: CursorId) {
+        self.0.delete_cursor(id);
+    }
+
+    fn reset_cursor(&mut self, id: CursorId, cursor: &Cursor) {
+        self.0.reset_cursor(id, cursor);
+    }
+
+    fn set_cursor_properties(&mut self, id: CursorId, properties: &[u8]) {
+        self.0.set_cursor_properties(id, properties);
+    }
+
+    fn ack(&mut self, id: CursorId, offsets: &[u64]) {
+        self.0.ack(id, offsets);
+    }
+
+    fn ack_before(&mut self, id: CursorId, offset: u64) {
+        self.0.ack_before(id, offset);
+    }
+
+    fn ack_part(&mut self, id: CursorId, offset: u64, unacked_bits: &[u64]) {
+        self.0.ack_part(id, offset, unacked_bits);
+    }
+
+    fn count_redeliveries(&mut self, id: CursorId, offsets: &[u64]) {
+        self.0.count_redeliveries(id, offsets);
+    }
+
+    #[inline]
+    fn commit(&mut self, is_awaited: bool) -> u64 {
+        if is_awaited { self.0.commit().0 } else { self.0.commit_unhurried().0 }
+    }
+}

@@ -1,0 +1,84 @@
+//! What a connection and a topic both know of one producer or consumer.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::Outbox;
+
+/// One connection, as topics see it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Client {
+    /// Where its frames go.
+    pub outbox: Outbox,
+    /// The peer's address.
+    pub address: SocketAddr,
+    /// The client library's name and version.
+    pub version: String,
+    /// Who it proved to be.
+    pub role: Option<String>,
+}
+
+impl Client {
+    /// A connection that has finished its handshake.
+    pub fn new(outbox: Outbox, address: SocketAddr, version: String, role: Option<String>) -> Arc<Self> {
+        Arc::new(Self { outbox, address, version, role })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    /// Unique in this process, and rising.
+    pub(crate) id: u64,
+    /// Its id on its connection.
+    pub(crate) wire_id: u64,
+    pub(crate) client: Arc<Client>,
+    /// For a producer, the version of its schema.
+    pub(crate) schema_version: Vec<u8>,
+    closed: AtomicBool,
+}
+
+impl Link {
+    pub(crate) fn new(client: &Arc<Client>, wire_id: u64, schema_version: Vec<u8>) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Self { id, wire_id, client: client.clone(), schema_version, closed: AtomicBool::new(false) })
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Acquire)
+    }
+
+    /// True if it was open until now.
+    pub(crate) fn close(&self) -> bool {
+        !self.closed.swap(true, Ordering::AcqRel)
+    }
+}
+
+/// The topic's end of a link. However the topic lets go of it, the connection sees that it is closed.
+#[derive(Debug)]
+pub(crate) struct OpenLink(pub(crate) Arc<Link>);
+
+impl OpenLink {
+    /// Closes the link, and then tells the client with the frame that `encode` makes of its id.
+    pub(crate) fn close_and_tell(self, encode: fn(&mut Vec<u8>, u64)) {
+        self.0.close();
+        self.client.outbox.write(|out| encode(out, self.wire_id));
+    }
+}
+
+impl std::ops::Deref for OpenLink {
+    type Target = Link;
+
+    fn deref(&self) -> &Link {
+        &self.0
+    }
+}
+
+impl Drop for OpenLink {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}

@@ -1,0 +1,87 @@
+//! A consumer on a connection, as the place that its messages are written to.
+
+use std::sync::{Arc, Weak};
+
+use dispatch::ConsumerId;
+use protocol::reply;
+use topic_core::{Outgoing, Room, Sink};
+
+use crate::handle::WeakTopic;
+use crate::host::StoredLog;
+use crate::input::Input;
+use crate::link::OpenLink;
+use crate::outbox::Queue;
+use crate::{Client, Properties};
+
+/// About the size of a `MESSAGE` frame without its entry.
+const HEAD_BYTES: usize = 32;
+
+pub(crate) struct SocketSink {
+    pub(crate) link: OpenLink,
+    pub(crate) topic: WeakTopic,
+    pub(crate) partition: i32,
+    pub(crate) name: String,
+    pub(crate) metadata: Properties,
+    pub(crate) auto_consume: bool,
+}
+
+/// A client that reconnects a consumer keeps its id and its name.
+pub(crate) struct Identity {
+    client: Weak<Client>,
+    wire_id: u64,
+    name: String,
+}
+
+impl Sink<StoredLog> for SocketSink {
+    type Identity = Identity;
+
+    fn send(&mut self, log: &StoredLog, bytes_max: usize, messages: &mut Outgoing<'_>) -> Room {
+        let ids = log.ids();
+        let wire_id = self.link.wire_id;
+        let copied = |size| if Queue::shares(0, size) { HEAD_BYTES } else { size + HEAD_BYTES };
+        let expected: usize = messages.sizes().map(copied).sum();
+        self.link.client.outbox.with(|queue| {
+            let mut to_reserve = expected.min(bytes_max.saturating_sub(queue.len()));
+            while !messages.is_empty() {
+                if queue.len() >= bytes_max || queue.is_closed() {
+                    let topic = self.topic.clone();
+                    let consumer = ConsumerId(self.link.id);
+                    queue.on_room(move || topic.send(Input::Room(consumer)));
+                    return Room::Full;
+                }
+                let Some(message) = messages.next() else { break };
+                queue.reserve(std::mem::take(&mut to_reserve));
+                reply::message_head(
+                    queue.tail(),
+                    wire_id,
+                    ids.of(message.offset),
+                    self.partition,
+                    message.redeliveries,
+                    message.unacked_bits,
+                    message.epoch,
+                    message.entry.len(),
+                );
+                queue.push_payload(message.buffer, message.entry);
+            }
+            Room::Open
+        })
+    }
+
+    fn set_active(&mut self, is_active: bool) {
+        self.link.client.outbox.write(|out| reply::active_consumer_change(out, self.link.wire_id, is_active));
+    }
+
+    fn announce_end(&mut self) {
+        self.link.client.outbox.write(|out| reply::reached_end_of_topic(out, self.link.wire_id));
+    }
+
+    fn identity(&self) -> Identity {
+        Identity { client: Arc::downgrade(&self.link.client), wire_id: self.link.wire_id, name: self.name.clone() }
+    }
+
+    /// Each new client numbers its consumers from the start again, so the earlier one's connection must still be open.
+    fn is_same_as(&self, earlier: &Identity) -> bool {
+        let is_connected = earlier.client.upgrade().is_some_and(|client| !client.outbox.is_closed());
+        is_connected && earlier.wire_id == self.link.wire_id && earlier.name == self.name
+    }
+}
