@@ -87,7 +87,8 @@ impl LockStore for InProcess {
 
     async fn list(&self, folder: &str) -> Result<Vec<(String, Holder)>, Error> {
         check(folder, &[])?;
-        let (prefix, state) = (format!("{folder}/"), self.0.lock());
+        let prefix = format!("{folder}/");
+        let state = self.0.lock();
         let inside = state.locks.range(prefix.clone()..).take_while(|(key, _)| key.starts_with(&prefix));
         Ok(inside.map(|(key, lock)| (key.clone(), lock.holder.clone())).collect())
     }

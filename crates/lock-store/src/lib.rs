@@ -54,6 +54,13 @@ pub trait Lock: Debug + Send + Sync + 'static {
     /// after the process was paused, when [`expired`](Self::expired) has not had time to finish.
     fn is_held(&self) -> bool;
 
+    /// Names this acquisition to a store of records on the same server, which can then make a write depend on it.
+    ///
+    /// It is `None` if no such store can check the lock.
+    fn id(&self) -> Option<u128> {
+        None
+    }
+
     /// Waits until the lock is lost or released.
     async fn expired(&self);
 

@@ -8,12 +8,13 @@ use std::{fs, io};
 use redb::backends::InMemoryBackend;
 use redb::{BackendError, Builder, StorageBackend};
 
-/// The start of the first page that fails its check, or the end of a file that is cut short. Else 0, for the header.
+/// The start of the first page that fails its check, or the end of a file that is cut short. Otherwise it is 0, the header.
 ///
 /// It works on a copy in memory, since redb writes to what it opens this way.
 pub(crate) fn locate(path: &Path) -> u64 {
     let Ok(bytes) = copy_of(path) else { return 0 };
-    let (len, last_read) = (bytes.len().unwrap_or(0), Arc::new(AtomicU64::new(0)));
+    let len = bytes.len().unwrap_or(0);
+    let last_read = Arc::new(AtomicU64::new(0));
     let copy = Watched { bytes, last_read: last_read.clone() };
     match Builder::new().set_cache_size(0).set_check_integrity_on_open(true).create_with_backend(copy) {
         Ok(_) => 0,
@@ -23,7 +24,8 @@ pub(crate) fn locate(path: &Path) -> u64 {
 }
 
 pub(crate) fn copy_of(path: &Path) -> io::Result<InMemoryBackend> {
-    let (bytes, copy) = (fs::read(path)?, InMemoryBackend::new());
+    let bytes = fs::read(path)?;
+    let copy = InMemoryBackend::new();
     let copied = copy.set_len(bytes.len() as u64).and_then(|()| copy.write(0, &bytes));
     copied.map(|()| copy).map_err(|error| io::Error::other(error.to_string()))
 }

@@ -168,7 +168,8 @@ mod tests {
     #[test]
     fn a_group_commits_in_order_and_a_failure_is_survived() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, away) = (folder.path().join("file"), folder.path().join("away"));
+        let path = folder.path().join("file");
+        let away = folder.path().join("away");
         let (mut file, records) = RecordFile::open(&path).unwrap();
         let state = Mutex::new(State { records, doubtful: BTreeSet::new() });
         let conflict = Err(Error::Conflict { index: 0, key: "a".into() });

@@ -26,6 +26,9 @@ pub enum Error {
     /// A key is malformed, a limit is passed, or a stored value makes no sense. Trying again will not help.
     #[error("invalid metadata: {0}")]
     Invalid(String),
+    /// The lock that the transaction [required](crate::Transaction::require_lock) is no longer held.
+    #[error("the lock under which the metadata was to be written is lost")]
+    LockLost,
 }
 
 /// Why a metadata file could not be opened.

@@ -46,7 +46,8 @@ impl Metadata for Memory {
 
     async fn commit(&self, transaction: Transaction) -> Result<Vec<Option<Version>>, Error> {
         transaction.validate()?;
-        let (mut records, mut staged) = (self.0.lock(), Staged::new());
+        let mut records = self.0.lock();
+        let mut staged = Staged::new();
         let versions = records.stage(&transaction, &mut staged)?;
         records.publish(staged);
         Ok(versions)

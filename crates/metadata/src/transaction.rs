@@ -46,6 +46,7 @@ impl Operation {
 pub struct Transaction {
     operations: Vec<Operation>,
     bytes: usize,
+    lock_id: Option<u128>,
 }
 
 impl Transaction {
@@ -67,6 +68,19 @@ impl Transaction {
     /// Deletes a record that has the `expected` version.
     pub fn delete(&mut self, key: impl Into<String>, expected: Version) -> &mut Self {
         self.push(Operation::Delete { key: key.into(), expected })
+    }
+
+    /// Requires the lock with this id to be still held, or else the commit fails with [`Error::LockLost`].
+    ///
+    /// Only the store that gave out the lock can check it. Any other store ignores it.
+    pub fn require_lock(&mut self, id: u128) -> &mut Self {
+        self.lock_id = Some(id);
+        self
+    }
+
+    /// The id of the lock that it [requires](Self::require_lock).
+    pub fn required_lock(&self) -> Option<u128> {
+        self.lock_id
     }
 
     fn push(&mut self, operation: Operation) -> &mut Self {

@@ -83,7 +83,8 @@ async fn damage_is_an_error_or_harmless() {
 async fn after_a_crash_no_bit_of_the_header_brings_back_an_earlier_state_and_reading_changes_nothing() {
     let (path, _folder) = file();
     let (_running, records) = fill(&path).await;
-    let (sound, crashed) = (fs::read(&path).unwrap(), path.with_extension("crashed"));
+    let sound = fs::read(&path).unwrap();
+    let crashed = path.with_extension("crashed");
     // Byte 9 has redb's flags, and the two commits follow from byte 64.
     for (offset, bits) in (0..8).map(|bit| (9, 1 << bit)).chain((0..320).step_by(7).map(|offset| (offset, 1))) {
         let mut bytes = sound.clone();

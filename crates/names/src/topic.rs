@@ -94,7 +94,8 @@ impl TopicName {
 
     fn join(domain: Domain, namespace: &NamespaceName, local_name: &str) -> Self {
         let full: Box<str> = [domain.as_str(), "://", namespace.as_str(), "/", local_name].concat().into();
-        let (hash_code, partition) = (crc32fast::hash(full.as_bytes()), split_partition(local_name).map(|(_, n)| n));
+        let hash_code = crc32fast::hash(full.as_bytes());
+        let partition = split_partition(local_name).map(|(_, n)| n);
         Self(Arc::new(Parts { full, domain, namespace: namespace.clone(), partition, hash_code }))
     }
 

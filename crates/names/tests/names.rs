@@ -53,7 +53,8 @@ fn only_a_plain_index_makes_a_partition() {
 #[test]
 fn bundles_have_pulsars_boundaries() {
     assert_eq!(Bundles::even(3).unwrap().boundaries(), ["0x00000000", "0x55555555", "0xaaaaaaaa", "0xffffffff"]);
-    let (whole, range) = (Bundles::even(1).unwrap(), BundleRange::parse("0x00000000_0xffffffff").unwrap());
+    let whole = Bundles::even(1).unwrap();
+    let range = BundleRange::parse("0x00000000_0xffffffff").unwrap();
     let halves = whole.split(range, &[range.middle()]).unwrap();
     assert_eq!(halves, Bundles::parse_boundaries(&["0x7fffffff"]).unwrap());
     assert!(!halves.has(range) && halves.split(range, &[5]).is_err() && whole.split(range, &[0]).is_err());

@@ -46,6 +46,11 @@ impl<K, S> Generation<K, S> {
         self.0.lock.token()
     }
 
+    /// The [id](Lock::id) of its lock, by which a store can refuse the writes of a generation that has ended.
+    pub fn lock_id(&self) -> Option<u128> {
+        self.0.lock.id()
+    }
+
     /// Whether it takes on new work: no unload has been asked for, and the lock is held.
     pub fn is_active(&self) -> bool {
         !self.has_reached(Stage::Unloading) && self.has_lock()

@@ -1,9 +1,9 @@
 #![doc = include_str!("../README.md")]
 
 mod generation;
-mod lanes;
 mod operations;
 mod published;
+mod queues;
 
 use std::fmt::Display;
 use std::hash::Hash;
@@ -190,6 +190,6 @@ impl<K: Key, S: Send + Sync + 'static> OwnershipCache<K, S> {
 
     /// How many keys have an operation running or queued.
     pub fn busy_keys(&self) -> usize {
-        self.0.lanes.keys().len()
+        self.0.queues.keys().len()
     }
 }

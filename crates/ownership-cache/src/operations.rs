@@ -1,4 +1,4 @@
-//! The jobs that begin and end generations. Each runs alone in its key's lane, and nothing else writes to the cache.
+//! The jobs that begin and end generations. Each runs alone in its key's queue, and nothing else writes to the cache.
 
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,14 +13,14 @@ use tokio::runtime::Handle;
 use tracing::warn;
 
 use crate::generation::Stage;
-use crate::lanes::{Lanes, Outcome, Reply};
 use crate::published::Published;
+use crate::queues::{JobQueues, Outcome, Reply};
 use crate::{Error, Generation, Key, Listener, Options, Reason};
 
 pub(crate) struct Inner<K, S> {
     pub(crate) locks: Arc<dyn LockStore>,
     pub(crate) published: Published<K, S>,
-    pub(crate) lanes: Lanes<K, Generation<K, S>>,
+    pub(crate) queues: JobQueues<K, Generation<K, S>>,
     listener: Arc<dyn Listener<K, S>>,
     options: Options,
     runtime: Handle,
@@ -31,8 +31,9 @@ pub(crate) struct Inner<K, S> {
 impl<K: Key, S: Send + Sync + 'static> Inner<K, S> {
     pub(crate) fn new(locks: Arc<dyn LockStore>, listener: Arc<dyn Listener<K, S>>, options: Options) -> Self {
         let runtime = Handle::current();
-        let (published, lanes) = (Published::new(), Lanes::new(runtime.clone()));
-        Self { locks, published, lanes, listener, options, runtime, identity: Arc::new(()), closed: false.into() }
+        let published = Published::new();
+        let queues = JobQueues::new(runtime.clone());
+        Self { locks, published, queues, listener, options, runtime, identity: Arc::new(()), closed: false.into() }
     }
 
     pub(crate) fn lock_key(&self, key: &K) -> String {
@@ -42,18 +43,19 @@ impl<K: Key, S: Send + Sync + 'static> Inner<K, S> {
     /// Refuses acquires from now on, and gives every key that is owned or may yet be.
     pub(crate) fn close(&self) -> HashSet<K> {
         self.closed.store(true, Ordering::SeqCst);
-        // In this order: an acquire publishes before it leaves its lane.
-        let busy = self.lanes.keys();
+        // The queues are read first, because an acquire publishes before it leaves its queue.
+        let busy = self.queues.keys();
         busy.into_iter().chain(self.published.all().map(|generation| generation.key().clone())).collect()
     }
 
     pub(crate) fn acquire(self: &Arc<Self>, key: &K) -> Shared<Outcome<Generation<K, S>>> {
-        self.lanes.push_or_join(key, || self.clone().begin(key.clone()).boxed())
+        self.queues.push_or_join(key, || self.clone().begin(key.clone()).boxed())
     }
 
     pub(crate) fn release(self: &Arc<Self>, key: &K) -> Outcome<()> {
-        let (this, owned) = (self.clone(), key.clone());
-        self.lanes.push(key, |reply| {
+        let this = self.clone();
+        let owned = key.clone();
+        self.queues.push(key, |reply| {
             Box::pin(async move {
                 match this.published.get(&owned).await {
                     Some(generation) => this.end(&generation, reply).await,
@@ -67,8 +69,9 @@ impl<K: Key, S: Send + Sync + 'static> Inner<K, S> {
         if !self.deactivate(generation) {
             return Box::pin(async { Ok(()) });
         }
-        let (this, ending) = (self.clone(), generation.clone());
-        self.lanes.push(generation.key(), |reply| Box::pin(async move { this.end(&ending, reply).await }))
+        let this = self.clone();
+        let ending = generation.clone();
+        self.queues.push(generation.key(), |reply| Box::pin(async move { this.end(&ending, reply).await }))
     }
 
     pub(crate) fn unload_then<F>(self: &Arc<Self>, generation: &Generation<K, S>, step: F) -> Outcome<F::Output>
@@ -78,8 +81,9 @@ impl<K: Key, S: Send + Sync + 'static> Inner<K, S> {
         if !self.deactivate(generation) {
             return Box::pin(async { Err(Error::Ended) });
         }
-        let (this, ending) = (self.clone(), generation.clone());
-        self.lanes.push(generation.key(), |reply| {
+        let this = self.clone();
+        let ending = generation.clone();
+        self.queues.push(generation.key(), |reply| {
             Box::pin(async move {
                 if !this.stop_serving(&ending).await {
                     return drop(reply.send(Err(Error::Ended)));
@@ -131,8 +135,9 @@ impl<K: Key, S: Send + Sync + 'static> Inner<K, S> {
         self.published.put(&generation).await;
         let _ = catch_unwind(AssertUnwindSafe(|| self.listener.owned(&generation)));
 
-        // The expiry is a job in this lane too, so it cannot overtake `owned`.
-        let (cache, watched) = (Arc::downgrade(&self), generation.clone());
+        // The expiry is a job in this queue too, so it cannot overtake `owned`.
+        let cache = Arc::downgrade(&self);
+        let watched = generation.clone();
         self.runtime.spawn(async move {
             watched.lock().expired().await;
             if let Some(cache) = cache.upgrade().filter(|_| !watched.has_reached(Stage::Ended)) {
@@ -166,7 +171,8 @@ impl<K: Key, S: Send + Sync + 'static> Inner<K, S> {
         }
         generation.advance(Stage::Unloading);
         let reason = if generation.has_lock() { Reason::Requested } else { Reason::Expired };
-        let (listener, ending) = (self.listener.clone(), generation.clone());
+        let listener = self.listener.clone();
+        let ending = generation.clone();
         let unload = async move {
             match AssertUnwindSafe(async { listener.unload(&ending, reason).await }).catch_unwind().await {
                 Ok(Ok(())) => {}
@@ -185,7 +191,7 @@ impl<K: Key, S: Send + Sync + 'static> Inner<K, S> {
         true
     }
 
-    /// Releases the lock. `report` is called by the timeout at the latest, but the lane is held until the store is done.
+    /// Releases the lock. `report` is called by the timeout at the latest, but the queue is held until the store is done.
     async fn free(&self, key: &K, lock: &Arc<dyn Lock>, report: impl FnOnce(Result<(), Error>)) {
         let mut release = lock.release();
         let result = self.within(self.options.release_timeout, &mut release).await;

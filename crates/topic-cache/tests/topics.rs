@@ -22,7 +22,8 @@ async fn load(scope: &Scope, key: &'static str, topic: u32) -> Result<u32, Error
 
 /// Starts a load whose loader, if it runs, gives what is sent.
 async fn gated(scope: &Scope, key: &'static str) -> (oneshot::Sender<Result<u32, &'static str>>, Loading) {
-    let (scope, (gate, result)) = (scope.clone(), oneshot::channel());
+    let scope = scope.clone();
+    let (gate, result) = oneshot::channel();
     let loading = tokio::spawn(async move { scope.load(&key, |_| result.map(Result::unwrap)).await });
     settle().await;
     (gate, loading)
@@ -32,10 +33,12 @@ async fn gated(scope: &Scope, key: &'static str) -> (oneshot::Sender<Result<u32,
 #[tokio::test(start_paused = true)]
 async fn a_snapshot_closes_and_removes_exactly_its_topics() {
     let cache = Cache::new();
-    let (scope, neighbour) = (cache.scope(), cache.scope());
+    let scope = cache.scope();
+    let neighbour = cache.scope();
     load(&scope, "loaded", 1).await.unwrap();
     load(&neighbour, "elsewhere", 9).await.unwrap();
-    let ((slow, slow_caller), (failing, _)) = (gated(&scope, "slow").await, gated(&scope, "failing").await);
+    let (slow, slow_caller) = gated(&scope, "slow").await;
+    let (failing, _) = gated(&scope, "failing").await;
 
     let snapshot = scope.close();
     assert_eq!((snapshot.topics().len(), cache.get("loaded")), (3, None));
@@ -58,7 +61,8 @@ async fn a_stale_snapshot_spares_a_reloaded_topic() {
     let cache = Cache::new();
     let old = cache.scope();
     load(&old, "t", 1).await.unwrap();
-    let (snapshot, stale) = (old.close(), cache.identity(&"t").unwrap());
+    let snapshot = old.close();
+    let stale = cache.identity(&"t").unwrap();
     assert_eq!(load(&cache.scope(), "t", 2).await, Ok(2));
     assert_eq!(snapshot.unload(ready).await, [1]);
     assert!(!cache.remove(&stale));
@@ -87,7 +91,8 @@ async fn concurrent_loads_share_one_even_if_its_caller_is_cancelled() {
     for result in [Ok(1), Err("no")] {
         let cache = Cache::new();
         let scope = cache.scope();
-        let ((gate, first), (_unused, second)) = (gated(&scope, "t").await, gated(&scope, "t").await);
+        let (gate, first) = gated(&scope, "t").await;
+        let (_unused, second) = gated(&scope, "t").await;
         first.abort();
         settle().await;
         gate.send(result).unwrap();
@@ -102,7 +107,8 @@ async fn a_load_waits_for_the_topic_to_close_and_it_closes_once() {
     let cache = Cache::new();
     let scope = cache.scope();
     load(&scope, "t", 1).await.unwrap();
-    let (identity, (gate, closed)) = (cache.identity(&"t").unwrap(), oneshot::channel::<()>());
+    let identity = cache.identity(&"t").unwrap();
+    let (gate, closed) = oneshot::channel::<()>();
     drop(cache.unload(&identity, |_| closed));
     settle().await;
     let again = tokio::spawn(cache.unload(&identity, ready));
@@ -131,7 +137,8 @@ async fn a_panic_in_a_load_or_a_close_leaves_nothing_behind() {
 #[tokio::test(start_paused = true)]
 async fn an_earlier_scope_cannot_take_a_topic_back() {
     let cache = Cache::new();
-    let (parent, child) = (cache.scope(), cache.scope());
+    let parent = cache.scope();
+    let child = cache.scope();
     load(&parent, "t", 1).await.unwrap();
     load(&child, "t", 2).await.unwrap();
     assert_eq!((load(&parent, "t", 3).await, cache.get("t")), (Err(Error::Closed), Some(2)));

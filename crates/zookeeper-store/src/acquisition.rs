@@ -29,6 +29,11 @@ pub(crate) fn holder_of(node: &Node) -> Holder {
     }
 }
 
+/// The node that exists for as long as the acquisition with this nonce has its lock.
+pub(crate) fn token_path(tree: &Tree, nonce: Nonce) -> String {
+    format!("{}/tokens/{nonce:032x}", tree.session.options.root)
+}
+
 /// The paths of one acquisition.
 pub(crate) struct Nodes {
     pub(crate) lock: String,
@@ -42,7 +47,7 @@ impl Nodes {
     }
 
     fn at(tree: &Tree, lock: String, nonce: Nonce) -> Self {
-        Self { lock, token: format!("{}/tokens/{nonce:032x}", tree.session.options.root), nonce }
+        Self { lock, token: token_path(tree, nonce), nonce }
     }
 
     /// Makes the nodes unless the lock is taken, and gives the lock's node, whoever's it is. Safe to repeat.
@@ -60,7 +65,8 @@ impl Nodes {
             multi.add_create(&self.lock, &data, &ephemeral)?;
             multi.add_create(&self.token, &[], &ephemeral)?;
             // A create inside a multi gives no usable czxid, so the node is read back in any case.
-            let (created, node) = (multi.commit(), client.get_data(&self.lock));
+            let created = multi.commit();
+            let node = client.get_data(&self.lock);
             match created.await {
                 Ok(_) | Err(MultiWriteError::OperationFailed { index: 0, source: zk::Error::NodeExists }) => {}
                 Err(MultiWriteError::OperationFailed { index: 0, source: zk::Error::NoNode }) => {
@@ -96,6 +102,7 @@ impl Nodes {
 #[derive(Debug)]
 pub(crate) struct Acquisition {
     token: Token,
+    nonce: Nonce,
     lease: Arc<Lease>,
     held: AtomicBool,
     ended: Notify,
@@ -105,8 +112,14 @@ pub(crate) struct Acquisition {
 }
 
 impl Acquisition {
-    pub(crate) fn new(token: Token, lease: Arc<Lease>, freed: watch::Receiver<()>, release_timeout: Duration) -> Self {
-        Self { token, lease, held: AtomicBool::new(true), ended: Notify::new(), freed, release_timeout }
+    pub(crate) fn new(
+        token: Token,
+        nonce: Nonce,
+        lease: Arc<Lease>,
+        freed: watch::Receiver<()>,
+        release_timeout: Duration,
+    ) -> Self {
+        Self { token, nonce, lease, held: AtomicBool::new(true), ended: Notify::new(), freed, release_timeout }
     }
 
     pub(crate) fn end(&self) {
@@ -138,6 +151,10 @@ impl Lock for Acquisition {
             self.end();
         }
         self.held.load(Ordering::SeqCst)
+    }
+
+    fn id(&self) -> Option<u128> {
+        Some(self.nonce)
     }
 
     async fn expired(&self) {

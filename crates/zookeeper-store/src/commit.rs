@@ -14,6 +14,8 @@ pub(crate) struct Commit<'a> {
     tree: &'a Tree,
     operations: &'a [Operation],
     paths: Vec<String>,
+    /// The token node of the lock that must still be held.
+    token_node: Option<String>,
     /// Random. It is stored in every record written, and its low half is the incarnation of every record made.
     id: u64,
 }
@@ -21,13 +23,14 @@ pub(crate) struct Commit<'a> {
 enum Attempt {
     Applied,
     Conflict(usize),
+    LockLost,
     MadeFolders,
 }
 
 impl<'a> Commit<'a> {
-    pub(crate) fn new(tree: &'a Tree, operations: &'a [Operation]) -> Self {
+    pub(crate) fn new(tree: &'a Tree, operations: &'a [Operation], token_node: Option<String>) -> Self {
         let paths = operations.iter().map(|operation| tree.path(operation.key())).collect();
-        Self { tree, operations, paths, id: rand::random() }
+        Self { tree, operations, paths, token_node, id: rand::random() }
     }
 
     pub(crate) async fn run(&self) -> Result<Vec<Option<Version>>, Error> {
@@ -40,8 +43,9 @@ impl<'a> Commit<'a> {
             match timeout_at(deadline, self.attempt(&client)).await.unwrap_or(Err(zk::Error::Timeout)) {
                 Ok(Attempt::Applied) => break,
                 Ok(Attempt::MadeFolders) => {}
-                // The conflict may be with our own earlier attempt.
-                Ok(Attempt::Conflict(_)) if maybe_applied && self.was_applied().await? => break,
+                // An earlier attempt may have caused the conflict, or have applied before the lock was lost.
+                Ok(Attempt::Conflict(_) | Attempt::LockLost) if maybe_applied && self.was_applied().await? => break,
+                Ok(Attempt::LockLost) => return Err(Error::LockLost),
                 Ok(Attempt::Conflict(index)) => {
                     return Err(Error::Conflict { index, key: self.operations[index].key().to_owned() });
                 }
@@ -80,9 +84,10 @@ impl<'a> Commit<'a> {
         }
     }
 
-    /// Each operation takes two steps of the multi.
+    /// Each operation takes two steps of the multi. The check of the lock, if there is one, comes last.
     async fn attempt(&self, client: &Client) -> Result<Attempt, zk::Error> {
-        let (mut multi, persistent) = (client.new_multi_writer(), self.tree.session.persistent());
+        let mut multi = client.new_multi_writer();
+        let persistent = self.tree.session.persistent();
         for (operation, path) in self.operations.iter().zip(&self.paths) {
             let stamp = operation.expected().map(Stamp::from);
             let incarnation = stamp.map_or(self.id as u32, |stamp| stamp.incarnation);
@@ -110,6 +115,9 @@ impl<'a> Commit<'a> {
                 }
             }
         }
+        if let Some(token_node) = &self.token_node {
+            multi.add_check_version(token_node, -1)?;
+        }
         let creates = |index: usize| self.operations[index].expected().is_none();
         match multi.commit().await {
             Ok(_) => Ok(Attempt::Applied),
@@ -127,6 +135,7 @@ impl<'a> Commit<'a> {
                     source => Err(source),
                 }
             }
+            Err(MultiWriteError::OperationFailed { source: zk::Error::NoNode, .. }) => Ok(Attempt::LockLost),
             Err(error) => Err(error.into()),
         }
     }

@@ -10,7 +10,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 
 use crate::ZooKeeperStore;
-use crate::acquisition::{Acquisition, Nodes, Nonce, holder_of, nonce_of};
+use crate::acquisition::{Acquisition, Nodes, Nonce, holder_of, nonce_of, token_path};
 use crate::session::{RETRY_DELAY, Session};
 use crate::tree::Tree;
 
@@ -33,6 +33,12 @@ struct State {
     watchers: Vec<(String, watch::Sender<()>)>,
 }
 
+impl State {
+    fn has_made(&self, nonce: Nonce) -> bool {
+        nonce >> 64 == self.last_nonce >> 64
+    }
+}
+
 impl Locks {
     pub(crate) fn new(session: &Arc<Session>) -> Arc<Self> {
         let state = State { last_nonce: Nonce::from(rand::random::<u64>()) << 64, ..State::default() };
@@ -41,7 +47,8 @@ impl Locks {
 
     /// Starts the one watch that serves all watchers, and that notices a lock deleted under its holder.
     pub(crate) async fn follow(self: &Arc<Self>) -> Result<(), String> {
-        let (watcher, locks) = (self.tree.watch("").await?, self.clone());
+        let watcher = self.tree.watch("").await?;
+        let locks = self.clone();
         tokio::spawn(async move {
             locks.tree.follow("", watcher, |key| locks.changed(key)).await;
             locks.state.lock().watchers.clear();
@@ -56,7 +63,8 @@ impl Locks {
         for key in key.map_or_else(|| state.live.keys().cloned().collect(), |key| vec![key]) {
             for (&nonce, acquisition) in state.live.get(&key).into_iter().flatten() {
                 let Some(acquisition) = acquisition.clone().filter(|held| held.is_held()) else { continue };
-                let (tree, key) = (self.tree.clone(), key.clone());
+                let tree = self.tree.clone();
+                let key = key.clone();
                 tokio::spawn(async move {
                     if tree.get(&key).await.is_ok_and(|node| node.as_ref().and_then(nonce_of) != Some(nonce)) {
                         acquisition.end();
@@ -81,16 +89,23 @@ impl Locks {
         Ok(nodes)
     }
 
+    /// The token node of an acquisition, if it is one of this store's.
+    pub(crate) fn token_node(&self, nonce: Nonce) -> Option<String> {
+        self.state.lock().has_made(nonce).then(|| token_path(&self.tree, nonce))
+    }
+
     /// Whether this store made the nonce, and has no more use for it.
     fn is_abandoned(&self, key: &str, nonce: Nonce) -> bool {
         let state = self.state.lock();
         let entry = state.live.get(key).and_then(|live| live.get(&nonce));
         let in_use = entry.is_some_and(|held| held.as_ref().is_none_or(|held| held.is_held()));
-        nonce >> 64 == state.last_nonce >> 64 && !in_use
+        state.has_made(nonce) && !in_use
     }
 
-    async fn live(self: Arc<Self>, key: String, value: Vec<u8>, nodes: Nodes, reply: Reply) {
-        let (session, (freed, on_freed)) = (&self.tree.session, watch::channel(()));
+    /// Acquires a lock, holds it until it ends, and deletes its nodes.
+    async fn run_acquisition(self: Arc<Self>, key: String, value: Vec<u8>, nodes: Nodes, reply: Reply) {
+        let session = &self.tree.session;
+        let (freed, on_freed) = watch::channel(());
         let work = async {
             let may_exist = self.hold(&key, &value, &nodes, reply, on_freed).await;
             self.forget(&key, nodes.nonce);
@@ -127,7 +142,8 @@ impl Locks {
             let _ = reply.send(Err(Error::Held(holder)));
             return false;
         }
-        let acquisition = Arc::new(Acquisition::new(holder.token, lease, freed, session.options.operation_timeout));
+        let acquisition =
+            Arc::new(Acquisition::new(holder.token, nodes.nonce, lease, freed, session.options.operation_timeout));
         self.state.lock().live.entry(key.to_owned()).or_default().insert(nodes.nonce, Some(acquisition.clone()));
         if reply.send(Ok(acquisition.clone())).is_ok() {
             acquisition.guard(session.link.subscribe()).await;
@@ -167,8 +183,9 @@ impl Drop for Awaited {
 impl LockStore for ZooKeeperStore {
     async fn acquire(&self, key: &str, value: &[u8]) -> Result<Arc<dyn Lock>, Error> {
         check(key, value)?;
-        let (nodes, (reply, outcome)) = (self.locks.begin(key)?, oneshot::channel());
-        tokio::spawn(self.locks.clone().live(key.to_owned(), value.to_vec(), nodes, reply));
+        let nodes = self.locks.begin(key)?;
+        let (reply, outcome) = oneshot::channel();
+        tokio::spawn(self.locks.clone().run_acquisition(key.to_owned(), value.to_vec(), nodes, reply));
         let mut outcome = Awaited(outcome);
         Ok((&mut outcome.0).await.map_err(|_| Error::Unavailable("the ZooKeeper session is closed".into()))??)
     }

@@ -45,7 +45,8 @@ impl Options {
         if root.len() > ROOT_BYTES_MAX || root.split('/').any(odd) {
             return Err(bad(&format!("the root must be a plain ASCII path of at most {ROOT_BYTES_MAX} bytes")));
         }
-        let (root, timeout) = (format!("/{root}"), Duration::from_secs(30));
+        let root = format!("/{root}");
+        let timeout = Duration::from_secs(30);
         Ok(Self { servers, root, session_timeout: timeout, operation_timeout: timeout, digest: None, sasl: None })
     }
 

@@ -77,13 +77,16 @@ impl Metadata for ZooKeeperStore {
 
     async fn commit(&self, transaction: Transaction) -> Result<Vec<Option<Version>>, Error> {
         transaction.validate()?;
-        Commit::new(&self.records, transaction.operations()).run().await
+        let token_node = transaction.required_lock().and_then(|id| self.locks.token_node(id));
+        Commit::new(&self.records, transaction.operations(), token_node).run().await
     }
 
     async fn watch(&self, folder: &str) -> Result<Watch, Error> {
         check_folder(folder)?;
         let watcher = self.records.watch(folder).await.map_err(Error::Unavailable)?;
-        let (tree, folder, (sender, watch)) = (self.records.clone(), folder.to_owned(), Watch::channel());
+        let tree = self.records.clone();
+        let folder = folder.to_owned();
+        let (sender, watch) = Watch::channel();
         tokio::spawn(async move {
             tokio::select! {
                 () = sender.closed() => {}

@@ -82,7 +82,8 @@ impl Session {
         };
         let joined = timeout(session.options.operation_timeout, attempts).await;
         let client = joined.unwrap_or(Err(cause)).map_err(|error| Error::Connect(session.describe(&error)))?;
-        let (granted, asked) = (client.session_timeout(), session.options.session_timeout);
+        let granted = client.session_timeout();
+        let asked = session.options.session_timeout;
         if granted != asked {
             warn!("ZooKeeper granted a session timeout of {granted:?} in place of {asked:?}");
         }
@@ -155,7 +156,8 @@ impl Session {
     /// the margin for a follower that dies before it has told the leader of our last two requests.
     async fn keep_alive(&self, client: &Client) {
         let lease = LeaseGuard(Arc::new(Lease { origin: std::time::Instant::now(), nanoseconds: 0.into() }));
-        let (length, period) = (client.session_timeout() * 2 / 3, client.session_timeout() / 6);
+        let length = client.session_timeout() * 2 / 3;
+        let period = client.session_timeout() / 6;
         let mut state = client.state_watcher();
         loop {
             match state.state() {

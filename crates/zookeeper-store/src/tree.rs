@@ -57,7 +57,8 @@ pub(crate) fn unless_missing<T>(result: Result<T, zk::Error>) -> Result<Option<T
 
 /// Reads a node. A follower may lag, so the read goes out right behind a sync.
 pub(crate) async fn read(client: &Client, path: &str) -> Result<Option<Node>, zk::Error> {
-    let (synced, node) = (client.sync("/"), client.get_data(path));
+    let synced = client.sync("/");
+    let node = client.get_data(path);
     synced.await?;
     Ok(unless_missing(node.await)?.map(|(data, stat)| Node { data, stat }))
 }
@@ -98,7 +99,8 @@ impl Tree {
     async fn children(&self, path: String) -> Result<Vec<String>, String> {
         let path = &path;
         let names = self.session.retry(|connection| async move {
-            let (synced, names) = (connection.client.sync("/"), connection.client.list_children(path));
+            let synced = connection.client.sync("/");
+            let names = connection.client.list_children(path);
             synced.await?;
             unless_missing(names.await)
         });
@@ -112,7 +114,8 @@ impl Tree {
 
     /// The nodes at any depth in the folder, sorted by key.
     pub(crate) async fn scan(&self, folder: &str) -> Result<Vec<(String, Node)>, String> {
-        let (mut folders, mut keys) = (vec![self.folder_path(folder)], Vec::new());
+        let mut folders = vec![self.folder_path(folder)];
+        let mut keys = Vec::new();
         while !folders.is_empty() {
             let level = stream::iter(std::mem::take(&mut folders)).map(|path| self.children(path));
             for path in level.buffered(REQUESTS_IN_FLIGHT).try_concat().await? {
@@ -153,7 +156,8 @@ impl Tree {
 
     /// Deletes the folders above a node that are empty, up to the top ones, in the background. Failing is harmless.
     pub(crate) fn prune(&self, path: &str) {
-        let (base, mut folder) = (self.base.clone(), parent(path).to_owned());
+        let base = self.base.clone();
+        let mut folder = parent(path).to_owned();
         let Ok(connection) = self.session.current() else { return };
         tokio::spawn(async move {
             while parent(&folder).len() > base.len()

@@ -12,7 +12,8 @@ async fn an_acquire_waits_for_a_release_in_flight() {
     let (world, cache) = rig();
     let old = cache.acquire(KEY).await.unwrap();
     world.release.shut();
-    let (unload, acquire) = (cache.unload(&old), tokio::spawn(cache.acquire(KEY)));
+    let unload = cache.unload(&old);
+    let acquire = tokio::spawn(cache.acquire(KEY));
     settle().await;
     assert_eq!((world.release.arrivals(), world.acquired.arrivals(), acquire.is_finished()), (1, 1, false));
 
@@ -76,10 +77,12 @@ async fn a_queue_of_5000_operations_drains_in_order() {
 #[test]
 fn operations_drain_after_their_runtime_has_shut_down() {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let (dying, world) = (runtime(), World::new());
+    let dying = runtime();
+    let world = World::new();
     world.acquired.shut();
     let cache = dying.block_on(async { world.cache() });
-    let (acquire, release) = (cache.acquire(KEY), cache.release(KEY));
+    let acquire = cache.acquire(KEY);
+    let release = cache.release(KEY);
     dying.block_on(settle());
     assert_eq!(world.acquired.arrivals(), 1);
     drop(dying);
@@ -119,7 +122,7 @@ async fn concurrent_acquires_that_fail_share_one_write() {
 #[tokio::test(start_paused = true)]
 async fn an_expiry_during_publication_is_heard_after_owned_and_fails_the_acquire() {
     let (world, cache) = rig();
-    *world.trick.lock() = Some(Trick::ExpireInOwned);
+    *world.fault.lock() = Some(Fault::ExpireInOwned);
     assert!(matches!(cache.acquire(KEY).await, Err(Error::Ended)));
     assert_no_trace(&world, &cache).await;
     assert_eq!(world.events(), "owned 1, unloaded 1 Expired");
@@ -145,7 +148,7 @@ async fn a_cancelled_caller_interrupts_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_refused_admission_releases_the_lock_unseen() {
     let (world, cache) = rig();
-    *world.trick.lock() = Some(Trick::RefuseAdmission);
+    *world.fault.lock() = Some(Fault::RefuseAdmission);
     assert_eq!(cache.acquire(KEY).await.unwrap_err().to_string(), "no longer in the map");
     assert_no_trace(&world, &cache).await;
     assert_eq!(world.events(), "");

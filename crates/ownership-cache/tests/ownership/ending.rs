@@ -62,9 +62,9 @@ async fn a_late_expiry_spares_the_next_generation() {
 /// Upstream: `testUnloadRequestStillReleasesOwnershipWhenTopicUnloadThrowsSynchronously`.
 #[tokio::test(start_paused = true)]
 async fn an_unload_that_fails_or_panics_still_releases() {
-    for trick in [Trick::FailUnload, Trick::PanicInUnload] {
+    for fault in [Fault::FailUnload, Fault::PanicInUnload] {
         let (world, cache) = rig();
-        *world.trick.lock() = Some(trick);
+        *world.fault.lock() = Some(fault);
         cache.unload(&cache.acquire(KEY).await.unwrap()).await.unwrap();
         assert_no_trace(&world, &cache).await;
         assert_eq!(world.events(), "owned 1, unloaded 1 Requested");
@@ -74,8 +74,10 @@ async fn an_unload_that_fails_or_panics_still_releases() {
 /// Upstream: `testRemoveOwnershipOfDetachedOwnedBundleDoesNotReleaseCurrentOwnership`.
 #[tokio::test(start_paused = true)]
 async fn a_generation_of_another_cache_releases_nothing() {
-    let ((world, cache), (other_world, other)) = (rig(), rig());
-    let (ours, foreign) = (cache.acquire(KEY).await.unwrap(), other.acquire(KEY).await.unwrap());
+    let (world, cache) = rig();
+    let (other_world, other) = rig();
+    let ours = cache.acquire(KEY).await.unwrap();
+    let foreign = other.acquire(KEY).await.unwrap();
     assert_eq!(ours.token(), foreign.token());
     cache.unload(&foreign).await.unwrap();
     assert_owns(&world, &cache, &ours).await;
@@ -102,7 +104,8 @@ async fn a_split_swaps_between_the_unload_and_the_release() {
     let (world, cache) = rig();
     let parent = cache.acquire(KEY).await.unwrap();
     world.unload.shut();
-    let (noted, seen) = (world.clone(), parent.clone());
+    let noted = world.clone();
+    let seen = parent.clone();
     let split =
         cache.unload_then(&parent, async move { noted.note(format!("{} {}", seen.may_serve(), seen.has_lock())) });
     settle().await;

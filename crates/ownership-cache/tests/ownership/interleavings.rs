@@ -75,7 +75,8 @@ impl World {
 
     /// The step of a split. Admission wipes the announcement, which fences a splitter that lost its lock.
     async fn swap(self: Arc<Self>, parent: Generation<Bundle>) {
-        let (bundle @ Bundle(start, end), mark) = (*parent.key(), Some(parent.token()));
+        let bundle @ Bundle(start, end) = *parent.key();
+        let mark = Some(parent.token());
         self.dawdle().await;
         self.map.lock().entry(bundle).and_modify(|announced| *announced = mark);
         self.dawdle().await;
@@ -113,8 +114,8 @@ impl Listener<Bundle> for Broker {
     }
 
     fn unloaded(&self, generation: &Generation<Bundle>, _: Reason) {
-        let in_turn = self.0.open.lock().remove(&(self.1, *generation.key())).as_ref() == Some(generation);
-        self.0.require(in_turn && !generation.may_serve(), format_args!("{generation:?} unloaded out of turn"));
+        let in_order = self.0.open.lock().remove(&(self.1, *generation.key())).as_ref() == Some(generation);
+        self.0.require(in_order && !generation.may_serve(), format_args!("{generation:?} unloaded out of order"));
     }
 }
 
@@ -178,16 +179,21 @@ async fn explore(seed: u64) -> usize {
         violations: Mutex::default(),
     });
     let caches = [0, 1, 2].map(|index| {
-        let (broker, mut options) = (Arc::new(Broker(world.clone(), index)), Options::new("owners", index.to_string()));
-        (options.unload_timeout, options.release_timeout) = (TIMEOUT, TIMEOUT);
+        let broker = Arc::new(Broker(world.clone(), index));
+        let mut options = Options::new("owners", index.to_string());
+        options.unload_timeout = TIMEOUT;
+        options.release_timeout = TIMEOUT;
         OwnershipCache::new(broker.clone(), broker, options)
     });
     // Both lists keep what is stale, as a slow caller would.
-    let (mut bundles, mut generations, mut callers) = (BTreeSet::new(), BTreeMap::new(), Vec::new());
+    let mut bundles = BTreeSet::new();
+    let mut generations = BTreeMap::new();
+    let mut callers = Vec::new();
     for _ in 0..STEPS {
         bundles.extend(world.map.lock().keys().copied());
         generations.extend(world.open.lock().iter().map(|(&(index, _), open)| (open.token(), (index, open.clone()))));
-        let (cache, bundle) = (world.pick(&caches).unwrap(), world.pick(&bundles).unwrap());
+        let cache = world.pick(&caches).unwrap();
+        let bundle = world.pick(&bundles).unwrap();
         let operation = match (world.below(12), world.pick(generations.values().rev().take(3))) {
             (0, _) => call(cache.release(bundle)),
             (1, Some((index, generation))) => call(caches[*index].unload(generation)),

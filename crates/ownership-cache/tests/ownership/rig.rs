@@ -47,7 +47,7 @@ impl Gate {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Trick {
+pub(crate) enum Fault {
     RefuseAdmission,
     ExpireInOwned,
     FailUnload,
@@ -64,15 +64,17 @@ pub(crate) struct World {
     pub(crate) release: Gate,
     /// A lock has expired, and the cache is about to hear of it.
     pub(crate) expiry: Gate,
-    pub(crate) trick: Mutex<Option<Trick>>,
+    pub(crate) fault: Mutex<Option<Fault>>,
     events: Mutex<Vec<String>>,
 }
 
 impl World {
     pub(crate) fn new() -> Arc<Self> {
-        let [acquired, admit, unload, release, expiry] = Default::default();
-        let (store, trick, events) = (InProcess::new(0), Mutex::default(), Mutex::default());
-        Arc::new(Self { store, acquired, admit, unload, release, expiry, trick, events })
+        let [acquired, admit, unload, release, expiry]: [Gate; 5] = Default::default();
+        let store = InProcess::new(0);
+        let fault = Mutex::default();
+        let events = Mutex::default();
+        Arc::new(Self { store, acquired, admit, unload, release, expiry, fault, events })
     }
 
     pub(crate) fn cache(self: &Arc<Self>) -> OwnershipCache<&'static str> {
@@ -91,8 +93,8 @@ impl World {
         self.store.holder(LOCK).await.unwrap().map(|holder| holder.token)
     }
 
-    fn plays(&self, trick: Trick) -> bool {
-        *self.trick.lock() == Some(trick)
+    fn has_fault(&self, fault: Fault) -> bool {
+        *self.fault.lock() == Some(fault)
     }
 }
 
@@ -116,11 +118,11 @@ pub(crate) async fn assert_no_trace(world: &World, cache: &OwnershipCache<&'stat
 impl Listener<&'static str> for World {
     async fn admit(&self, _: &&'static str) -> Result<(), BoxError> {
         self.admit.pass().await;
-        if self.plays(Trick::RefuseAdmission) { Err("no longer in the map".into()) } else { Ok(()) }
+        if self.has_fault(Fault::RefuseAdmission) { Err("no longer in the map".into()) } else { Ok(()) }
     }
 
     fn owned(&self, generation: &Generation) {
-        if self.plays(Trick::ExpireInOwned) {
+        if self.has_fault(Fault::ExpireInOwned) {
             self.store.revoke(LOCK);
         }
         self.note(format!("owned {}", generation.token().0));
@@ -128,8 +130,8 @@ impl Listener<&'static str> for World {
 
     async fn unload(&self, _: &Generation, _: Reason) -> Result<(), BoxError> {
         self.unload.pass().await;
-        assert!(!self.plays(Trick::PanicInUnload), "this panic is part of a test");
-        if self.plays(Trick::FailUnload) { Err("a topic would not close".into()) } else { Ok(()) }
+        assert!(!self.has_fault(Fault::PanicInUnload), "this panic is part of a test");
+        if self.has_fault(Fault::FailUnload) { Err("a topic would not close".into()) } else { Ok(()) }
     }
 
     fn unloaded(&self, generation: &Generation, reason: Reason) {

@@ -7,10 +7,10 @@ use anyhow::{Ok as Passed, ensure};
 use futures::FutureExt;
 use harness::{Fault, Proxy, eventually};
 use lock_store::LockStore;
-use metadata::{Change, Error, Metadata};
+use metadata::{Change, Error, Metadata, Transaction};
 use zookeeper_store::ZooKeeperStore;
 
-use crate::{PATIENCE, connect, operator, options, server, soon};
+use crate::{HANG_TIMEOUT, connect, operator, options, server, soon};
 
 struct Case {
     proxy: Proxy,
@@ -25,13 +25,13 @@ impl Case {
         options.session_timeout = Duration::from_secs(session_seconds);
         options.operation_timeout = Duration::from_secs(operation_seconds);
         let ours =
-            eventually(PATIENCE, async || Passed(ZooKeeperStore::connect(options.clone()).await?)).await.unwrap();
+            eventually(HANG_TIMEOUT, async || Passed(ZooKeeperStore::connect(options.clone()).await?)).await.unwrap();
         Self { proxy, ours, rival: connect(port, root).await }
     }
 
     async fn until_healthy(&self, healthy: bool) {
         let check = async || (self.ours.health().is_ok() == healthy).then_some(()).ok_or(anyhow::anyhow!("not yet"));
-        eventually(PATIENCE, check).await.unwrap();
+        eventually(HANG_TIMEOUT, check).await.unwrap();
     }
 
     async fn until_value(&self, key: &str, value: &str) {
@@ -39,7 +39,7 @@ impl Case {
             ensure!(self.rival.get(key).await?.is_some_and(|record| record.value == value));
             Ok(())
         };
-        eventually(PATIENCE, check).await.unwrap();
+        eventually(HANG_TIMEOUT, check).await.unwrap();
     }
 
     async fn until_held(&self, key: &str, held: bool) {
@@ -47,7 +47,7 @@ impl Case {
             ensure!(self.rival.holder(key).await?.is_some() == held);
             Ok(())
         };
-        eventually(PATIENCE, check).await.unwrap();
+        eventually(HANG_TIMEOUT, check).await.unwrap();
     }
 }
 
@@ -70,7 +70,7 @@ async fn a_holder_that_is_cut_off_knows_before_a_rival_starts_and_rejoins(case: 
     let mut watch = Metadata::watch(&case.ours, "a").await.unwrap();
     let lock = case.ours.acquire("k", b"").await.unwrap();
     case.proxy.set(Fault::Silence);
-    let successor = eventually(PATIENCE, async || Passed(case.rival.acquire("k", b"").await?)).await.unwrap();
+    let successor = eventually(HANG_TIMEOUT, async || Passed(case.rival.acquire("k", b"").await?)).await.unwrap();
     assert!(!lock.is_held() && successor.token() > lock.token());
     lock.expired().await;
     case.until_healthy(false).await;
@@ -166,6 +166,7 @@ async fn cut_replies_never_double_a_write(case: Case) {
 async fn server_faults() {
     let (mut server, _folder) = server().await;
     a_lock_deleted_by_hand_expires_and_spares_the_successor(server.port).await;
+    a_commit_that_requires_a_lock_applies_only_while_that_is_held(server.port).await;
     closing_frees_locks_and_ends_watches(server.port).await;
     too_many_locks_for_one_session_are_refused(server.port).await;
 
@@ -182,13 +183,29 @@ async fn server_faults() {
 }
 
 async fn a_lock_deleted_by_hand_expires_and_spares_the_successor(port: u16) {
-    let (ours, rival) = (connect(port, "hand").await, connect(port, "hand").await);
+    let ours = connect(port, "hand").await;
+    let rival = connect(port, "hand").await;
     let lock = ours.acquire("a/k", b"").await.unwrap();
     operator(port).await.delete("/hand/locks/a/=k", None).await.unwrap();
     let successor = rival.acquire("a/k", b"").await.unwrap();
     soon(lock.expired()).await;
     lock.release().await.unwrap();
     assert_eq!(ours.holder("a/k").await.unwrap().unwrap().token, successor.token());
+}
+
+async fn a_commit_that_requires_a_lock_applies_only_while_that_is_held(port: u16) {
+    let store = connect(port, "fence").await;
+    let create = async |key: &str, lock_id| {
+        store.commit(Transaction::new().put(key, "", None).require_lock(lock_id).clone()).await.map(drop)
+    };
+    let old = store.acquire("k", b"").await.unwrap();
+    assert_eq!(create("folder/held", old.id().unwrap()).await, Ok(()));
+    assert!(matches!(create("folder/held", old.id().unwrap()).await, Err(Error::Conflict { index: 0, .. })));
+    old.release().await.unwrap();
+    let new = store.acquire("k", b"").await.unwrap();
+    assert_eq!(create("folder/stale", old.id().unwrap()).await, Err(Error::LockLost));
+    assert_eq!(create("folder/successor", new.id().unwrap()).await, Ok(()));
+    assert_eq!(Metadata::list(&*store, "folder").await.unwrap(), ["held", "successor"]);
 }
 
 async fn closing_frees_locks_and_ends_watches(port: u16) {
@@ -200,7 +217,7 @@ async fn closing_frees_locks_and_ends_watches(port: u16) {
     assert_eq!(soon(watch.next()).await, None);
     assert!(matches!(case.ours.get("k").await, Err(Error::Unavailable(_))));
     // Well before the session could time out.
-    tokio::time::timeout(PATIENCE / 2, case.until_held("k", false)).await.unwrap();
+    tokio::time::timeout(HANG_TIMEOUT / 2, case.until_held("k", false)).await.unwrap();
 }
 
 async fn too_many_locks_for_one_session_are_refused(port: u16) {

@@ -17,10 +17,10 @@ use tempfile::TempDir;
 use zookeeper_store::{Options, ZooKeeperStore};
 
 /// Ends a test that would hang. It is no claim about speed.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
 async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.expect("it never happened")
+    tokio::time::timeout(HANG_TIMEOUT, future).await.expect("it never happened")
 }
 
 async fn server() -> (ZooKeeper, TempDir) {
@@ -38,7 +38,7 @@ async fn connect(port: u16, root: &str) -> Arc<ZooKeeperStore> {
 
 /// A client that sees the nodes as an operator does.
 async fn operator(port: u16) -> zookeeper_client::Client {
-    let connector = zookeeper_client::Client::connector().with_session_timeout(PATIENCE);
+    let connector = zookeeper_client::Client::connector().with_session_timeout(HANG_TIMEOUT);
     connector.connect(&format!("127.0.0.1:{port}")).await.unwrap()
 }
 

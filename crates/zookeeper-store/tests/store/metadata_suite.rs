@@ -152,7 +152,8 @@ async fn a_watch_sees_its_folder_only(store: &dyn Metadata) {
 }
 
 async fn a_watcher_that_falls_behind_is_told(store: &dyn Metadata) {
-    let (mut behind, mut marker) = (store.watch("a").await.unwrap(), store.watch("b").await.unwrap());
+    let mut behind = store.watch("a").await.unwrap();
+    let mut marker = store.watch("b").await.unwrap();
     let mut transaction = Transaction::new();
     for index in 0..1000 {
         transaction.put(format!("a/{index}"), "", None);

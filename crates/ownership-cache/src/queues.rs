@@ -1,6 +1,7 @@
 //! One queue of jobs for each key, run one after another by a loop, so that depth costs no stack.
 //!
-//! A lane's loop is a shared future. A spawned task polls it; if the runtime drops that task, the callers take over.
+//! Unlike waiters on a lock, the jobs take their places at the call, and all run even if nobody waits for them.
+//! A queue's loop is a shared future. A spawned task polls it; if the runtime drops that task, the callers take over.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -20,14 +21,14 @@ use crate::{Error, Key};
 pub(crate) type Outcome<T> = BoxFuture<'static, Result<T, Error>>;
 pub(crate) type Reply<T> = oneshot::Sender<Result<T, Error>>;
 
-type Map<K, T> = Mutex<HashMap<K, Lane<T>>>;
+type Map<K, T> = Mutex<HashMap<K, Queue<T>>>;
 
-pub(crate) struct Lanes<K, T> {
+pub(crate) struct JobQueues<K, T> {
     runtime: Handle,
-    lanes: Arc<Map<K, T>>,
+    queues: Arc<Map<K, T>>,
 }
 
-struct Lane<T> {
+struct Queue<T> {
     jobs: VecDeque<BoxFuture<'static, ()>>,
     driver: Driver,
     /// The outcome of the last job, if others may share it, and whether it is too late for that.
@@ -41,13 +42,13 @@ struct Driver {
     task: watch::Receiver<()>,
 }
 
-impl<K: Key, T: Clone + Send + Sync + 'static> Lanes<K, T> {
+impl<K: Key, T: Clone + Send + Sync + 'static> JobQueues<K, T> {
     pub(crate) fn new(runtime: Handle) -> Self {
-        Self { runtime, lanes: Arc::default() }
+        Self { runtime, queues: Arc::default() }
     }
 
     pub(crate) fn keys(&self) -> Vec<K> {
-        self.lanes.lock().keys().cloned().collect()
+        self.queues.lock().keys().cloned().collect()
     }
 
     /// Queues a job.
@@ -56,17 +57,17 @@ impl<K: Key, T: Clone + Send + Sync + 'static> Lanes<K, T> {
         key: &K,
         job: impl FnOnce(Reply<R>) -> BoxFuture<'static, ()>,
     ) -> Outcome<R> {
-        self.with_lane(key, |lane| lane.push(job))
+        self.with_queue(key, |queue| queue.push(job))
     }
 
     /// Queues a job, unless the last one was queued this way too and has no outcome yet: then that one stands for both.
     pub(crate) fn push_or_join(&self, key: &K, job: impl FnOnce() -> Outcome<T>) -> Shared<Outcome<T>> {
-        self.with_lane(key, |lane| match &lane.joinable {
+        self.with_queue(key, |queue| match &queue.joinable {
             Some((outcome, decided)) if !decided.load(Ordering::SeqCst) => outcome.clone(),
             _ => {
                 let decided = Arc::new(AtomicBool::new(false));
                 let flag = decided.clone();
-                let outcome = lane.push(|reply| {
+                let outcome = queue.push(|reply| {
                     let job = job();
                     Box::pin(async move {
                         let outcome = job.await;
@@ -74,22 +75,22 @@ impl<K: Key, T: Clone + Send + Sync + 'static> Lanes<K, T> {
                         let _ = reply.send(outcome);
                     })
                 });
-                lane.joinable.insert((outcome.shared(), decided)).0.clone()
+                queue.joinable.insert((outcome.shared(), decided)).0.clone()
             }
         })
     }
 
-    fn with_lane<R>(&self, key: &K, act: impl FnOnce(&mut Lane<T>) -> R) -> R {
-        let mut lanes = self.lanes.lock();
-        let vacant = match lanes.entry(key.clone()) {
-            Entry::Occupied(lane) => return act(lane.into_mut()),
+    fn with_queue<R>(&self, key: &K, act: impl FnOnce(&mut Queue<T>) -> R) -> R {
+        let mut queues = self.queues.lock();
+        let vacant = match queues.entry(key.clone()) {
+            Entry::Occupied(queue) => return act(queue.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
         let (alive, task) = watch::channel(());
-        let run = drain(self.lanes.clone(), key.clone()).boxed().shared();
+        let run = drain(self.queues.clone(), key.clone()).boxed().shared();
         let driver = Driver { run: run.clone(), task };
-        let result = act(vacant.insert(Lane { jobs: VecDeque::new(), driver, joinable: None }));
-        drop(lanes);
+        let result = act(vacant.insert(Queue { jobs: VecDeque::new(), driver, joinable: None }));
+        drop(queues);
         self.runtime.spawn(async move {
             run.await;
             drop(alive);
@@ -98,7 +99,7 @@ impl<K: Key, T: Clone + Send + Sync + 'static> Lanes<K, T> {
     }
 }
 
-impl<T> Lane<T> {
+impl<T> Queue<T> {
     fn push<R: Send + 'static>(&mut self, job: impl FnOnce(Reply<R>) -> BoxFuture<'static, ()>) -> Outcome<R> {
         let (reply, mut outcome) = oneshot::channel();
         self.jobs.push_back(job(reply));
@@ -119,13 +120,13 @@ impl<T> Lane<T> {
     }
 }
 
-async fn drain<K: Key, T>(lanes: Arc<Map<K, T>>, key: K) {
+async fn drain<K: Key, T>(queues: Arc<Map<K, T>>, key: K) {
     loop {
         let job = {
-            let mut lanes = lanes.lock();
-            match lanes.get_mut(&key).and_then(|lane| lane.jobs.pop_front()) {
+            let mut queues = queues.lock();
+            match queues.get_mut(&key).and_then(|queue| queue.jobs.pop_front()) {
                 Some(job) => job,
-                None => return drop(lanes.remove(&key)),
+                None => return drop(queues.remove(&key)),
             }
         };
         // The caller learns of a panic from the dropped reply.
