@@ -1,4 +1,4 @@
-//! Which broker gets an unowned bundle, and which bundle a busy broker gives away. No I/O and no clock.
+//! Which broker gets an unowned bundle, and which bundle a busy broker gives away. It has no I/O or clock.
 //!
 //! Load is traffic: messages and kibibytes a second, in and out, added up.
 
@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 /// A smaller difference in load is noise, whatever the load.
 const NOISE: u64 = 1000;
 
-/// What a broker carries.
+/// A broker's total load, and how many bundles it owns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Burden {
+pub(crate) struct BrokerLoad {
     pub(crate) load: u64,
     pub(crate) bundles: usize,
 }
@@ -29,14 +29,14 @@ fn clearly_above(load: u64, other: u64) -> bool {
 }
 
 /// Whether a report has fallen far enough behind to be written again.
-pub(crate) fn differs(reported: Burden, now: Burden) -> bool {
+pub(crate) fn differs(reported: BrokerLoad, now: BrokerLoad) -> bool {
     reported.bundles != now.bundles || reported.load.abs_diff(now.load) > (NOISE / 4).max(reported.load / 20)
 }
 
 /// The least loaded broker, and among those about as loaded, the one with the fewest bundles.
 ///
 /// `salt` breaks a full tie, so that brokers with the same view choose alike for one bundle and spread different ones.
-pub(crate) fn least_loaded(brokers: &[Burden], salt: usize) -> Option<usize> {
+pub(crate) fn least_loaded(brokers: &[BrokerLoad], salt: usize) -> Option<usize> {
     let least = brokers.iter().map(|broker| broker.load).min()?;
     let tied = || (0..brokers.len()).filter(|&index| !clearly_above(brokers[index].load, least));
     let fewest = tied().map(|index| brokers[index].bundles).min()?;
@@ -48,21 +48,22 @@ pub(crate) fn least_loaded(brokers: &[Burden], salt: usize) -> Option<usize> {
 ///
 /// A move for load narrows the gap between the two brokers by at least half of what counts as a gap. A move for count
 /// narrows the gap in bundles and opens none in load. So moves come to an end while the traffic is steady.
-pub(crate) fn shed(brokers: &[Burden], own: usize, bundles: &[Candidate], moves_max: usize) -> Vec<(usize, usize)> {
-    let (mut brokers, mut moves) = (brokers.to_vec(), Vec::new());
+pub(crate) fn shed(brokers: &[BrokerLoad], own: usize, bundles: &[Candidate], moves_max: usize) -> Vec<(usize, usize)> {
+    let mut brokers = brokers.to_vec();
+    let mut moves = Vec::new();
     let mut kept: Vec<usize> = (0..bundles.len()).collect();
     while moves.len() < moves_max {
         let Some((bundle, to)) = next_move(&brokers, own, bundles, &kept) else { break };
         let load = bundles[bundle].load;
-        brokers[own] = Burden { load: brokers[own].load.saturating_sub(load), bundles: brokers[own].bundles - 1 };
-        brokers[to] = Burden { load: brokers[to].load.saturating_add(load), bundles: brokers[to].bundles + 1 };
+        brokers[own] = BrokerLoad { load: brokers[own].load.saturating_sub(load), bundles: brokers[own].bundles - 1 };
+        brokers[to] = BrokerLoad { load: brokers[to].load.saturating_add(load), bundles: brokers[to].bundles + 1 };
         kept.retain(|&index| index != bundle);
         moves.push((bundle, to));
     }
     moves
 }
 
-fn next_move(brokers: &[Burden], own: usize, bundles: &[Candidate], kept: &[usize]) -> Option<(usize, usize)> {
+fn next_move(brokers: &[BrokerLoad], own: usize, bundles: &[Candidate], kept: &[usize]) -> Option<(usize, usize)> {
     let mine = brokers[own];
     let others = || (0..brokers.len()).filter(|&index| index != own);
     let mean = brokers.iter().map(|broker| broker.load / brokers.len() as u64).sum();
@@ -91,10 +92,13 @@ fn next_move(brokers: &[Burden], own: usize, bundles: &[Candidate], kept: &[usiz
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
     use super::*;
 
-    fn burden(loads: &[u64]) -> Burden {
-        Burden { load: loads.iter().sum(), bundles: loads.len() }
+    fn total(loads: &[u64]) -> BrokerLoad {
+        BrokerLoad { load: loads.iter().sum(), bundles: loads.len() }
     }
 
     /// Lets the brokers shed in turn until none wants to, and gives the number of moves.
@@ -103,9 +107,9 @@ mod tests {
         loop {
             let before = count;
             for own in 0..brokers.len() {
-                let burdens: Vec<_> = brokers.iter().map(|loads| burden(loads)).collect();
+                let totals: Vec<_> = brokers.iter().map(|loads| total(loads)).collect();
                 let bundles: Vec<_> = brokers[own].iter().map(|&load| Candidate { load, settled: true }).collect();
-                let mut moves = shed(&burdens, own, &bundles, 4);
+                let mut moves = shed(&totals, own, &bundles, 4);
                 moves.sort_unstable();
                 for (bundle, to) in moves.into_iter().rev() {
                     let load = brokers[own].remove(bundle);
@@ -123,7 +127,7 @@ mod tests {
     #[test]
     fn load_decides_and_the_count_breaks_a_tie() {
         let pick = |brokers: &[(u64, usize)]| {
-            least_loaded(&brokers.iter().map(|&(load, bundles)| Burden { load, bundles }).collect::<Vec<_>>(), 0)
+            least_loaded(&brokers.iter().map(|&(load, bundles)| BrokerLoad { load, bundles }).collect::<Vec<_>>(), 0)
         };
         assert_eq!(pick(&[(50_000, 1), (100, 9)]), Some(1));
         assert_eq!(pick(&[(0, 3), (400, 2), (90_000, 0)]), Some(1));
@@ -141,27 +145,25 @@ mod tests {
     fn busy_bundles_are_parted_and_a_lone_one_stays() {
         let mut brokers = [vec![50_000, 50_000], vec![0, 0]];
         settle(&mut brokers);
-        assert_eq!(brokers.map(|loads| burden(&loads).load), [50_000, 50_000]);
+        assert_eq!(brokers.map(|loads| total(&loads).load), [50_000, 50_000]);
         assert_eq!(settle(&mut [vec![90_000], vec![]]), 0);
     }
 
     #[test]
     fn a_bundle_that_just_came_is_not_moved_for_its_load() {
-        let brokers = [burden(&[50_000, 50_000]), burden(&[0, 0])];
+        let brokers = [total(&[50_000, 50_000]), total(&[0, 0])];
         assert_eq!(shed(&brokers, 0, &[Candidate { load: 50_000, settled: false }; 2], 4), []);
     }
 
     #[test]
     fn moves_come_to_an_end_from_any_start() {
-        let mut state = 1u64;
-        let mut random = |below: u64| {
-            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-            (state >> 33) % below
-        };
+        let mut generator = StdRng::seed_from_u64(1);
+        let mut random = |below: u64| generator.random_range(0..below);
         for _ in 0..3000 {
             let mut brokers = vec![Vec::new(); 2 + random(4) as usize];
             for _ in 0..random(40) {
-                let (owner, scale) = (random(2) as usize, 10u64.pow(random(6) as u32));
+                let owner = random(2) as usize;
+                let scale = 10u64.pow(random(6) as u32);
                 brokers[owner].push(random(scale));
             }
             settle(&mut brokers);

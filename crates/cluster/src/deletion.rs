@@ -1,166 +1,127 @@
-//! Deleting topics. A topic's log goes before its record, so no later topic of that name finds old messages.
+//! Deleting topics, from any broker.
+//!
+//! A topic that has several owners, or that goes with its namespace, is first marked in its record, so that none of its
+//! logs can be loaded. Then the owners delete the logs, and then the record goes. Any broker can finish that work, and
+//! several may do so at once: each step applies only to the marked version of the record.
 
-use names::{Domain, TopicName};
-use topic::Deletion;
+use std::sync::Arc;
 
-use crate::catalog::Stored;
-use crate::door::Loaded;
-use crate::errands::Action;
-use crate::ownership::Generation;
-use crate::{Cluster, Error, ErrorKind, Namespace, TopicInfo};
+use names::TopicName;
 
-impl Cluster {
-    /// Deletes a topic that is not partitioned, with its schemas, or empties one partition.
-    ///
-    /// Unless forced, it is refused while producers or consumers are connected, or if its log is too damaged to load.
-    pub async fn delete_topic(&self, name: &TopicName, force: bool) -> Result<(), Error> {
-        if !self.topic_info(name).await?.holds(name) {
-            return Err(Error::conflict(format!(
-                "{name} is a partitioned topic, please call delete-partitioned-topic"
-            )));
-        }
-        self.on_topics(vec![name.clone()], Action::Delete { force }).await.map(drop)
+use crate::catalog::Catalog;
+use crate::catalog::cache::Stored;
+use crate::catalog::conditions::Conditions;
+use crate::eraser::shares_schemas;
+use crate::error::Error;
+use crate::records::{Namespace, TopicInfo};
+use crate::requests::owners::Owners;
+use crate::requests::request::Action;
+use crate::tasks::{detach, run_all};
+
+/// The topics of a namespace are deleted in batches of this many.
+const BATCH_TOPICS: usize = 1024;
+const RECORDS_AT_ONCE: usize = 256;
+
+pub(crate) struct TopicDeletions {
+    catalog: Arc<Catalog>,
+    owners: Arc<Owners>,
+}
+
+impl TopicDeletions {
+    pub(crate) fn new(catalog: Arc<Catalog>, owners: Arc<Owners>) -> Self {
+        Self { catalog, owners }
     }
 
-    /// Deletes a partitioned topic, with its partitions and its schemas.
-    ///
-    /// Unless forced, it is refused, and nothing is deleted, if any partition has a producer or a consumer.
-    pub async fn delete_partitioned_topic(&self, name: &TopicName, force: bool) -> Result<(), Error> {
+    pub(crate) async fn delete_topic(&self, name: &TopicName, force: bool) -> Result<(), Error> {
+        if !self.catalog.topic(name).await?.holds(name) {
+            let text = format!("{name} is a partitioned topic, please call delete-partitioned-topic");
+            return Err(Error::conflict(text));
+        }
+        self.owners.ask_about_topics(vec![name.clone()], Action::Delete { force }).await.map(drop)
+    }
+
+    pub(crate) async fn delete_partitioned_topic(self: &Arc<Self>, name: &TopicName, force: bool) -> Result<(), Error> {
         loop {
-            let info = self.topic_info(name).await?;
-            if info.holds(name) {
+            let record = self.catalog.topic(name).await?;
+            if record.holds(name) {
                 return Err(Error::conflict(format!("{name} is a non-partitioned topic, please call delete-topic")));
             }
-            if !force && !info.deleting {
-                self.on_topics(info.members(name).collect(), Action::CheckUnused).await?;
+            if !force && !record.deleting {
+                self.owners.ask_about_topics(record.members(name).collect(), Action::CheckUnused).await?;
             }
-            let Some(old) = self.0.catalog.cached(name).filter(|old| *old.value == *info) else { continue };
-            let marked = TopicInfo { deleting: true, ..(*old).clone() };
-            if old.deleting || self.0.catalog.swap(name, Some(&old), Some(&marked), None).await? {
-                let name = name.clone();
-                return self.detach(|cluster| async move { cluster.finish_topic_deletion(&name).await }).await;
+            if self.mark(name, &record, Conditions::default()).await? {
+                let this = self.clone();
+                let names = vec![name.clone()];
+                return detach(async move { this.finish(names).await }).await;
             }
         }
     }
 
-    /// Deletes a topic of any kind, provided that its namespace's record is still `namespace`.
-    pub(crate) async fn erase_with_namespace(
+    /// Deletes topics of a namespace that is being deleted. A topic is skipped if its record or the namespace's changes
+    /// meanwhile, so the caller must look for those that are left.
+    pub(crate) async fn delete_with_namespace(
         &self,
-        name: TopicName,
+        names: Vec<TopicName>,
         namespace: &Stored<Namespace>,
     ) -> Result<(), Error> {
-        if let Some(old) = self.0.catalog.fresh(&name).await?.filter(|info| !info.deleting) {
-            let marked = TopicInfo { deleting: true, ..(*old).clone() };
-            if !self.0.catalog.swap(&name, Some(&old), Some(&marked), Some(namespace.unchanged())).await? {
-                return Err(Error::unavailable(format!("Topic {name} changed while its namespace was being deleted")));
-            }
-        }
-        self.finish_topic_deletion(&name).await
-    }
-
-    /// Takes a marked topic on to its end, whoever marked it.
-    pub(crate) async fn finish_topic_deletion(&self, name: &TopicName) -> Result<(), Error> {
-        while let Some(old) = self.0.catalog.fresh(name).await?.filter(|info| info.deleting) {
-            self.on_topics(old.members(name).collect(), Action::Purge).await?;
-            if self.is_marked(name).await? {
-                self.purge_schemas(name).await?;
-                self.0.catalog.swap(name, Some(&old), None, None).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Deletes a topic that this broker serves, and unless it is a partition, its record.
-    pub(crate) async fn delete_loaded(&self, loaded: &Loaded, deletion: Deletion) -> Result<(), Error> {
-        let name = loaded.topic.name();
-        // Closing takes this turn too, so until the record is gone, neither this broker nor the next loads the topic.
-        let turn = self.0.topic_turns.take(name).await;
-        loaded.topic.delete(deletion).await.map_err(failed_deletion)?;
         let mut outcome = Ok(());
-        if name.partition_index().is_none() {
-            outcome = self.forget_topic(name).await;
+        for batch in names.chunks(BATCH_TOPICS) {
+            let mark = |name: TopicName| async move {
+                match self.catalog.cache().get(&name) {
+                    Some(record) => self.mark(&name, &record, namespace.unchanged()).await,
+                    None => Ok(false),
+                }
+            };
+            run_all(batch.to_vec(), RECORDS_AT_ONCE, mark).await?;
+            match self.finish(batch.to_vec()).await {
+                Err(error) if error.is_transient() => return Err(error),
+                // One topic that cannot be deleted does not keep the later batches from going.
+                finished => outcome = outcome.and(finished),
+            }
         }
-        drop(turn);
-        self.unload_loaded(loaded).await.ok();
         outcome
     }
 
-    /// Deletes by force a topic whose log failed to load. It holds the topic's place in the cache meanwhile.
-    pub(crate) async fn delete_unloadable(&self, generation: &Generation, name: &TopicName) -> Result<(), Error> {
-        let (cluster, token) = (self.clone(), generation.token().0);
-        let delete = |identity: topic_cache::Identity<TopicName>| async move {
-            let name = identity.key();
-            cluster.0.storage.delete(name, token).await?;
-            if name.partition_index().is_none() {
-                cluster.forget_topic(name).await?;
-            }
-            Err(Error::no_topic(name))
-        };
-        match generation.state().topics.load(name, delete).await.map_err(Error::from) {
-            Ok(loaded) => self.delete_loaded(&loaded, Deletion::Forced).await,
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            Err(error) => Err(error),
+    /// Gives false if the record or the conditions have changed.
+    async fn mark(&self, name: &TopicName, record: &Stored<TopicInfo>, conditions: Conditions) -> Result<bool, Error> {
+        if record.deleting {
+            return Ok(true);
         }
+        let marked = TopicInfo { deleting: true, ..TopicInfo::clone(record) };
+        self.catalog.swap(name, Some(record), Some(&marked), conditions.ignoring_limits()).await
     }
 
-    async fn forget_topic(&self, name: &TopicName) -> Result<(), Error> {
-        self.purge_schemas(name).await?;
-        while let Some(old) = self.0.catalog.fresh(name).await? {
-            if self.0.catalog.swap(name, Some(&old), None, None).await? {
-                break;
+    /// Completes the deletion of those of some topics of one namespace that are marked, whoever marked them.
+    pub(crate) async fn finish(&self, names: Vec<TopicName>) -> Result<(), Error> {
+        let mut marked = self.marked_among(names).await?;
+        while !marked.is_empty() {
+            let logs = marked.iter().flat_map(|(name, record)| record.members(name)).collect();
+            if let Err(error) = self.owners.ask_about_topics(logs, Action::Purge).await {
+                // Another broker may have finished first, and then have deleted the namespace under our requests.
+                let left = self.marked_among(marked.into_iter().map(|(name, _)| name).collect()).await?;
+                return if left.is_empty() { Ok(()) } else { Err(error) };
             }
+            let remove = |(name, record): (TopicName, Stored<TopicInfo>)| async move {
+                Ok((!self.remove_record(&name, &record).await?).then_some(name))
+            };
+            let changed = run_all(marked, RECORDS_AT_ONCE, remove).await?;
+            marked = self.marked_among(changed.into_iter().flatten().collect()).await?;
         }
         Ok(())
     }
 
-    /// A persistent and a non-persistent topic of one name share their schemas, which stay until both are gone.
-    async fn purge_schemas(&self, name: &TopicName) -> Result<(), Error> {
-        let other = if name.is_persistent() { Domain::NonPersistent } else { Domain::Persistent };
-        if let Ok(namesake) = TopicName::new(other, name.namespace(), name.local_name())
-            && self.0.catalog.fresh(&namesake).await?.is_some_and(|info| !info.deleting)
-        {
-            return Ok(());
-        }
-        Ok(self.0.schemas.purge(name).await?)
-    }
-
-    /// Deletes the log of a topic or partition whose record is marked.
-    ///
-    /// The mark is checked while this holds the topic's place in the cache. So a purge that comes late, after the topic
-    /// was deleted and made again, leaves it alone.
-    pub(crate) async fn purge(&self, generation: &Generation, name: &TopicName) -> Result<(), Error> {
-        generation.state().unused.lock().remove(name);
-        let (cluster, token) = (self.clone(), generation.token().0);
-        let unloaded = |identity: topic_cache::Identity<TopicName>| async move {
-            let name = identity.key();
-            if name.is_persistent() && cluster.is_marked(name).await? {
-                cluster.0.storage.delete(name, token).await?;
-            }
-            Err(Error::no_topic(name))
+    async fn marked_among(&self, names: Vec<TopicName>) -> Result<Vec<(TopicName, Stored<TopicInfo>)>, Error> {
+        let read = |name: TopicName| async move {
+            Ok(self.catalog.fresh(&name).await?.filter(|record| record.deleting).map(|record| (name, record)))
         };
-        let loaded = match generation.state().topics.load(name, unloaded).await.map_err(Error::from) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            outcome => outcome?,
-        };
-        let turn = self.0.topic_turns.take(name).await;
-        if !self.is_marked(name).await? {
-            return Ok(());
+        Ok(run_all(names, RECORDS_AT_ONCE, read).await?.into_iter().flatten().collect())
+    }
+
+    /// Removes a topic's schemas and its record. It gives false, and removes nothing more, if the record has changed.
+    async fn remove_record(&self, name: &TopicName, record: &Stored<TopicInfo>) -> Result<bool, Error> {
+        if !shares_schemas(&self.catalog, name).await? {
+            self.catalog.schemas_under(record.unchanged()).purge(name).await?;
         }
-        let outcome = loaded.topic.delete(Deletion::Forced).await;
-        drop(turn);
-        self.unload_loaded(&loaded).await.ok();
-        outcome.map_err(failed_deletion)
-    }
-
-    async fn is_marked(&self, name: &TopicName) -> Result<bool, Error> {
-        Ok(self.0.catalog.fresh(name).await?.is_some_and(|info| info.deleting))
-    }
-}
-
-/// A log that failed has closed its topic. The next attempt opens it afresh, and fails for good if that does.
-fn failed_deletion(error: topic::Error) -> Error {
-    match error {
-        topic::Error::Storage(text) => Error::unavailable(text),
-        error => error.into(),
+        self.catalog.swap(name, Some(record), None, Conditions::default()).await
     }
 }

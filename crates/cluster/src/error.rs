@@ -5,7 +5,7 @@ use std::fmt::Display;
 use names::{NameError, NamespaceName, TopicName};
 use serde::{Deserialize, Serialize};
 
-use crate::Addresses;
+use crate::addresses::Addresses;
 
 /// A refusal or a failure. Its text has the key words of Pulsar's, since scripts match on them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -88,7 +88,8 @@ impl Error {
         Self { kind: ErrorKind::Elsewhere, text, owner: Some(Box::new(owner)) }
     }
 
-    pub(crate) fn is_passing(&self) -> bool {
+    /// Whether trying again may help.
+    pub(crate) fn is_transient(&self) -> bool {
         matches!(self.kind, ErrorKind::Elsewhere | ErrorKind::Unavailable)
     }
 
@@ -114,6 +115,10 @@ impl Error {
 
     pub(crate) fn no_namespace(namespace: &NamespaceName) -> Self {
         Self::not_found(format!("Namespace not found: {namespace} does not exist"))
+    }
+
+    pub(crate) fn being_deleted(topic: &TopicName) -> Self {
+        Self::unavailable(format!("Topic {topic} is being deleted"))
     }
 
     pub(crate) fn stopping() -> Self {
@@ -171,6 +176,28 @@ impl From<topic::Error> for Error {
             _ => ErrorKind::Precondition,
         };
         Self::new(kind, error.to_string())
+    }
+}
+
+impl From<ownership_cache::Error> for Error {
+    fn from(error: ownership_cache::Error) -> Self {
+        match error {
+            ownership_cache::Error::Store(error) => error.into(),
+            ownership_cache::Error::Closed => Self::stopping(),
+            ownership_cache::Error::Refused(ref cause) if cause.is::<Self>() => {
+                cause.downcast_ref::<Self>().cloned().expect("the type was checked")
+            }
+            error => Self::unavailable(format!("The bundle is changing hands: {error}")),
+        }
+    }
+}
+
+impl From<topic_cache::Error<Error>> for Error {
+    fn from(error: topic_cache::Error<Error>) -> Self {
+        match error {
+            topic_cache::Error::Load(error) => error,
+            error => Self::unavailable(format!("Topic is temporarily unavailable: {error}")),
+        }
     }
 }
 

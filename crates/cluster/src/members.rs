@@ -1,191 +1,234 @@
-//! The registry of brokers: each holds a lock of its own, and the one that has held its lock longest leads.
+//! The registry of brokers. Each holds a lock of its own, and the one that has held its lock longest is the leader.
 
 use std::collections::HashSet;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use lock_store::Holder;
-use tokio::net::TcpStream;
-use tokio::sync::{Mutex, watch};
-use tokio::time::{Instant, timeout};
+use lock_store::{Holder, Lock, LockStore};
+use parking_lot::Mutex;
+use settings::Settings;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
-use crate::{Broker, Cluster, Error};
+use crate::broker::Broker;
+use crate::error::{Error, excerpt};
+use crate::member::{FIRST_FORMAT, Member};
+use crate::tasks::Wakers;
 
+/// The folder of the members' locks.
 pub(crate) const BROKERS: &str = "brokers";
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long the result of a probe is believed.
-const PROBE_LIFE: Duration = Duration::from_millis(250);
 
-/// One run of one broker.
-pub(crate) struct Member {
-    /// Tells it from earlier runs at the same address, whose locks may outlive them.
-    pub(crate) instance: String,
-    pub(crate) broker: Broker,
-    /// Whether its port was ever reached from here. If not, a failed probe would mean nothing.
-    reached: AtomicBool,
-    probe: Mutex<Probe>,
+pub(crate) struct Members {
+    locks: Arc<dyn LockStore>,
+    wakers: Wakers,
+    stop: CancellationToken,
+    is_clustered: bool,
+    store_timeout: Duration,
+    session_timeout: Duration,
+    me: Arc<Member>,
+    registration: Mutex<Option<Arc<dyn Lock>>>,
+    /// The members as they were last seen, the longest-serving first.
+    known: watch::Sender<Vec<Arc<Member>>>,
+    /// Keeps an older list from replacing a newer one.
+    refreshing: tokio::sync::Mutex<()>,
 }
 
-#[derive(Default)]
-struct Probe {
-    at: Option<Instant>,
-    silent_since: Option<Instant>,
-}
-
-impl Member {
-    pub(crate) fn this_run(broker: Broker) -> Arc<Self> {
-        Self::new(format!("{:016x}", RandomState::new().hash_one(std::time::SystemTime::now())), broker)
-    }
-
-    fn new(instance: String, broker: Broker) -> Arc<Self> {
-        Arc::new(Self { instance, broker, reached: AtomicBool::new(false), probe: Mutex::default() })
-    }
-
-    /// What its bundles' locks carry.
-    pub(crate) fn signature(&self) -> String {
-        format!("{} {}", self.instance, self.broker.id)
-    }
-
-    /// False if it seems to have died, though its session has yet to time out. This only ever delays an answer.
-    pub(crate) async fn is_answering(&self, session_timeout: Duration) -> bool {
-        if !self.reached.load(Ordering::Relaxed) {
-            return true;
+impl Members {
+    pub(crate) fn new(
+        broker: Broker,
+        locks: Arc<dyn LockStore>,
+        settings: &Settings,
+        is_clustered: bool,
+        wakers: Wakers,
+        stop: CancellationToken,
+    ) -> Self {
+        Self {
+            locks,
+            wakers,
+            stop,
+            is_clustered,
+            store_timeout: Duration::from_secs(settings.metadata_store_operation_timeout_seconds),
+            session_timeout: Duration::from_millis(settings.metadata_store_session_timeout_millis),
+            me: Arc::new(Member::this_run(broker)),
+            registration: Mutex::default(),
+            known: watch::Sender::default(),
+            refreshing: tokio::sync::Mutex::default(),
         }
-        let mut probe = self.probe.lock().await;
-        if probe.at.is_none_or(|at| at.elapsed() > PROBE_LIFE) {
-            let silent = !self.knock().await;
-            probe.silent_since = silent.then(|| probe.silent_since.unwrap_or_else(Instant::now));
-            probe.at = Some(Instant::now());
+    }
+
+    pub(crate) fn me(&self) -> &Arc<Member> {
+        &self.me
+    }
+
+    pub(crate) fn is_me(&self, member: &Member) -> bool {
+        member.instance() == self.me.instance()
+    }
+
+    /// Whether there can be other members.
+    pub(crate) fn is_clustered(&self) -> bool {
+        self.is_clustered
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stop.is_cancelled()
+    }
+
+    pub(crate) fn is_registered(&self) -> bool {
+        !self.is_stopping() && self.registration.lock().as_ref().is_some_and(|lock| lock.is_held())
+    }
+
+    pub(crate) fn is_leader(&self) -> bool {
+        self.is_registered() && self.known.borrow().first().is_some_and(|member| self.is_me(member))
+    }
+
+    /// Succeeds if this broker is a member in good standing, and else says why it is not.
+    pub(crate) fn check_registered(&self) -> Result<(), Error> {
+        if self.is_stopping() {
+            return Err(Error::stopping());
         }
-        // One that outlives its session timeout is alive, and the fault lies on the way from here.
-        probe.silent_since.is_none_or(|since| since.elapsed() > session_timeout + 2 * PROBE_TIMEOUT)
+        self.locks.health()?;
+        if !self.is_registered() {
+            return Err(Error::unavailable("The broker lost touch with the metadata store, and is joining again"));
+        }
+        Ok(())
     }
 
-    async fn knock(&self) -> bool {
-        let Some(address) = self.broker.addresses.authority() else { return false };
-        let answered = matches!(timeout(PROBE_TIMEOUT, TcpStream::connect(address)).await, Ok(Ok(_)));
-        self.reached.fetch_or(answered, Ordering::Relaxed);
-        answered
-    }
-}
-
-impl Cluster {
-    /// This broker.
-    pub fn broker(&self) -> &Broker {
-        &self.0.me.broker
+    /// The members as they were last seen, the longest-serving first.
+    pub(crate) fn known(&self) -> Vec<Arc<Member>> {
+        self.known.borrow().clone()
     }
 
-    /// The brokers that take work, sorted by id.
-    pub async fn brokers(&self) -> Result<Vec<Broker>, Error> {
-        self.refresh_members().await?;
-        let mut brokers: Vec<_> = self.members().iter().map(|member| member.broker.clone()).collect();
+    /// The highest format that every member reads.
+    pub(crate) fn common_format(&self) -> u32 {
+        self.known.borrow().iter().map(|member| member.format()).min().unwrap_or(FIRST_FORMAT)
+    }
+
+    /// The members that can take a bundle.
+    pub(crate) async fn available(&self) -> Vec<Arc<Member>> {
+        let mut available = Vec::new();
+        for member in self.known().into_iter().filter(|member| !self.is_me(member)) {
+            if self.is_answering(&member).await {
+                available.push(member);
+            }
+        }
+        available.extend(self.is_registered().then(|| self.me.clone()));
+        available
+    }
+
+    pub(crate) async fn is_answering(&self, member: &Member) -> bool {
+        member.is_answering(self.session_timeout).await
+    }
+
+    pub(crate) async fn brokers(&self) -> Result<Vec<Broker>, Error> {
+        let mut brokers: Vec<_> = self.refresh().await?.iter().map(|member| member.broker().clone()).collect();
         brokers.sort_unstable_by(|a, b| a.id.cmp(&b.id));
         Ok(brokers)
     }
 
-    /// The broker that finds owners for unused bundles, and finishes what a dead broker began.
-    pub async fn leader(&self) -> Result<Broker, Error> {
-        self.refresh_members().await?;
-        let leader = self.members().first().map(|member| member.broker.clone());
+    pub(crate) async fn leader(&self) -> Result<Broker, Error> {
+        let leader = self.refresh().await?.first().map(|member| member.broker().clone());
         leader.ok_or_else(|| Error::unavailable("The cluster has no leader for now"))
     }
 
-    /// As last seen, the longest-serving first.
-    pub(crate) fn members(&self) -> Vec<Arc<Member>> {
-        self.0.members.borrow().clone()
+    pub(crate) async fn with_id(&self, id: &str) -> Result<Arc<Member>, Error> {
+        let member = self.refresh().await?.into_iter().find(|member| member.broker().id == id);
+        member.ok_or_else(|| Error::not_found(format!("Broker {:?} is not in the cluster", excerpt(id))))
     }
 
-    pub(crate) fn is_me(&self, member: &Member) -> bool {
-        member.instance == self.0.me.instance
-    }
-
-    pub(crate) fn is_registered(&self) -> bool {
-        !self.0.stop.is_cancelled() && self.0.registration.lock().as_ref().is_some_and(|lock| lock.is_held())
-    }
-
-    pub(crate) fn is_leader(&self) -> bool {
-        self.is_registered() && self.0.members.borrow().first().is_some_and(|member| self.is_me(member))
-    }
-
-    /// The holder of a bundle's lock, unless it has left the cluster.
-    pub(crate) async fn member(&self, holder: &Holder) -> Result<Option<Arc<Member>>, Error> {
-        let find = || self.members().into_iter().find(|member| member.signature().as_bytes() == holder.value);
-        if find().is_none() {
-            self.refresh_members().await?;
+    /// The member that holds a bundle's lock, unless it has left the cluster.
+    pub(crate) async fn holding(&self, holder: &Holder) -> Result<Option<Arc<Member>>, Error> {
+        let is_holder = |member: &Arc<Member>| member.signature().as_bytes() == holder.value;
+        match self.known().into_iter().find(is_holder) {
+            None => Ok(self.refresh().await?.into_iter().find(is_holder)),
+            found => Ok(found),
         }
-        Ok(find())
     }
 
-    pub(crate) async fn refresh_members(&self) -> Result<(), Error> {
-        let list = async { (self.0.members_turn.lock().await, self.0.locks.list(BROKERS).await) };
+    /// Waits until a member has left the cluster.
+    pub(crate) async fn departure_of(&self, member: &Member) {
+        let mut known = self.known.subscribe();
+        _ = known.wait_for(|known| known.iter().all(|other| other.instance() != member.instance())).await;
+    }
+
+    /// The members as they are now, the longest-serving first.
+    pub(crate) async fn refresh(&self) -> Result<Vec<Arc<Member>>, Error> {
+        let list = async {
+            let refreshing = self.refreshing.lock().await;
+            self.locks.list(BROKERS).await.map(|listed| (refreshing, listed))
+        };
         let silent = |_| Error::unavailable("the metadata store did not answer in time");
-        let (_turn, listed) = timeout(self.0.timeout, list).await.map_err(silent)?;
-        let mut listed = listed?;
+        let (_refreshing, mut listed) = timeout(self.store_timeout, list).await.map_err(silent)??;
         listed.sort_unstable_by_key(|(_, holder)| holder.token);
-        let (known, mut ids, mut members) = (self.members(), HashSet::new(), Vec::new());
-        // From the latest back: a broker that has restarted stands in for its dead self.
+        let known = self.known();
+        let mut ids = HashSet::new();
+        let mut members = Vec::new();
+        // The latest come first here, so that a broker that has restarted takes the place of its dead earlier run.
         for (key, holder) in listed.iter().rev() {
             let instance = key.rsplit('/').next().unwrap_or(key);
-            let member = known.iter().chain([&self.0.me]).find(|member| member.instance == instance).cloned();
+            let member = known.iter().chain([&self.me]).find(|member| member.instance() == instance).cloned();
             let member = member.or_else(|| {
-                let member = Member::new(instance.into(), serde_json::from_slice(&holder.value).ok()?);
+                let member = Arc::new(Member::parse(instance, &holder.value)?);
                 let newcomer = member.clone();
-                tokio::spawn(async move { newcomer.knock().await });
+                tokio::spawn(async move { newcomer.probe().await });
                 Some(member)
             });
-            members.extend(member.filter(|member| ids.insert(member.broker.id.clone())));
+            members.extend(member.filter(|member| ids.insert(member.broker().id.clone())));
         }
         members.reverse();
-        if !members.iter().map(|member| &member.instance).eq(known.iter().map(|member| &member.instance)) {
-            if self.0.clustered {
-                let brokers: Vec<_> = members.iter().map(|member| &member.broker.id).collect();
-                tracing::info!(?brokers, "the cluster's brokers have changed");
+        if !members.iter().map(|member| member.instance()).eq(known.iter().map(|member| member.instance())) {
+            self.known.send_replace(members.clone());
+            self.wakers.reconciler.notify_one();
+            if self.is_clustered {
+                let brokers: Vec<_> = members.iter().map(|member| &member.broker().id).collect();
+                tracing::info!(?brokers, format = self.common_format(), "the cluster's brokers have changed");
             }
-            self.0.members.send_replace(members);
-            self.0.chores.notify_one();
         }
-        Ok(())
+        Ok(members)
     }
 
-    pub(crate) async fn register(&self) -> Result<(), Error> {
-        let value = serde_json::to_vec(self.broker()).expect("a broker is plain text");
-        let lock = self.0.locks.acquire(&format!("{BROKERS}/{}", self.0.me.instance), &value).await?;
-        *self.0.registration.lock() = Some(lock.clone());
-        if self.0.stop.is_cancelled() {
+    pub(crate) async fn join(&self) -> Result<(), Error> {
+        let lock = self.locks.acquire(&format!("{BROKERS}/{}", self.me.instance()), &self.me.registration()).await?;
+        *self.registration.lock() = Some(lock.clone());
+        if self.is_stopping() {
             // The shutdown may have looked for the registration a moment too early.
             tokio::spawn(async move { lock.release().await });
             return Err(Error::stopping());
         }
-        self.0.burden_changed.notify_one();
-        self.0.chores.notify_one();
-        // The watch makes up for a failure.
-        self.refresh_members().await.ok();
+        self.wakers.load_report.notify_one();
+        self.wakers.reconciler.notify_one();
+        // If this fails, the watch on the members makes up for it.
+        self.refresh().await.ok();
         Ok(())
     }
 
+    pub(crate) async fn leave(&self) -> Result<(), Error> {
+        let Some(lock) = self.registration.lock().take() else { return Ok(()) };
+        Ok(timeout(self.store_timeout, lock.release()).await.unwrap_or(Ok(()))?)
+    }
+
     /// Joins again whenever the registration is lost.
-    pub(crate) async fn stay_registered(self) {
+    pub(crate) async fn stay_registered(self: Arc<Self>) {
         loop {
-            let Some(lock) = self.0.registration.lock().clone() else { return };
+            let Some(lock) = self.registration.lock().clone() else { return };
             lock.expired().await;
             tracing::warn!("lost touch with the metadata store; this broker serves nothing until it has joined again");
             lock.release().await.ok();
-            while let Err(error) = self.register().await {
+            while let Err(error) = self.join().await {
                 tracing::debug!(%error, "cannot join the cluster yet");
-                tokio::time::sleep(RETRY_DELAY).await;
+                sleep(RETRY_DELAY).await;
             }
             tracing::info!("joined the cluster again");
         }
     }
 
-    pub(crate) async fn follow_members(self, mut changes: watch::Receiver<()>) {
+    /// Refreshes the members whenever their locks change.
+    pub(crate) async fn follow(self: Arc<Self>, mut changes: watch::Receiver<()>) {
         loop {
-            while self.refresh_members().await.is_err() {
-                tokio::time::sleep(RETRY_DELAY).await;
+            while self.refresh().await.is_err() {
+                sleep(RETRY_DELAY).await;
             }
             if changes.changed().await.is_err() {
                 return;

@@ -1,137 +1,147 @@
 //! Namespaces, from creation to deletion.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
-use names::{BUNDLES_MAX, Bundles, NamespaceName};
+use auth::Grants;
+use keyed_lock::KeyedLock;
+use names::{BUNDLES_MAX, Bundles, NamespaceName, TenantName};
+use settings::Policies;
 
-use crate::catalog::{Folder, Stored};
-use crate::records::Stage;
-use crate::{Cluster, Error, ErrorKind, Namespace};
+use crate::catalog::Catalog;
+use crate::catalog::conditions::Conditions;
+use crate::deletion::TopicDeletions;
+use crate::error::{Error, ErrorKind};
+use crate::live_settings::LiveSettings;
+use crate::records::{Namespace, Stage};
+use crate::tasks::detach;
 
-const DELETIONS_AT_ONCE: usize = 32;
+pub(crate) struct Namespaces {
+    catalog: Arc<Catalog>,
+    settings: Arc<LiveSettings>,
+    topic_deletions: Arc<TopicDeletions>,
+    /// Held while a namespace is created in a tenant, so that this broker's callers do not conflict.
+    creating: KeyedLock<TenantName>,
+    /// Held while a namespace is deleted, so that this broker does not do that work twice at once.
+    deleting: KeyedLock<NamespaceName>,
+}
 
-impl Cluster {
-    /// A namespace with the default number of bundles and nothing else, for [`Self::create_namespace`].
-    pub fn new_namespace(&self) -> Namespace {
-        let count = self.settings().default_number_of_namespace_bundles.clamp(1, BUNDLES_MAX);
-        let bundles = Bundles::even(count).expect("the count is in range");
-        let (policies, properties, grants, splitting) = Default::default();
-        Namespace { bundles, policies, properties, grants, splitting, stage: Stage::Open }
+impl Namespaces {
+    pub(crate) fn new(
+        catalog: Arc<Catalog>,
+        settings: Arc<LiveSettings>,
+        topic_deletions: Arc<TopicDeletions>,
+    ) -> Self {
+        Self { catalog, settings, topic_deletions, creating: KeyedLock::default(), deleting: KeyedLock::default() }
     }
 
-    /// One namespace, as it is now.
-    pub async fn namespace(&self, name: &NamespaceName) -> Result<Arc<Namespace>, Error> {
-        Ok(self.stored_namespace(name).await?.value)
+    /// A namespace with the default number of bundles and nothing else.
+    pub(crate) fn blank(&self) -> Namespace {
+        let count = self.settings.get().default_number_of_namespace_bundles.clamp(1, BUNDLES_MAX);
+        Namespace {
+            bundles: Bundles::even(count).expect("the count is in range"),
+            policies: Policies::default(),
+            properties: BTreeMap::new(),
+            grants: Grants::default(),
+            stage: Stage::Open,
+            splitting: BTreeSet::new(),
+        }
     }
 
-    /// Creates a namespace in a tenant that exists.
-    pub async fn create_namespace(&self, name: &NamespaceName, namespace: Namespace) -> Result<(), Error> {
-        let namespace = Namespace { stage: Stage::Open, splitting: Default::default(), ..namespace };
-        let _turn = self.0.tenant_turns.take(name.tenant()).await;
+    pub(crate) async fn create(&self, name: &NamespaceName, namespace: Namespace) -> Result<(), Error> {
+        let namespace = Namespace { stage: Stage::Open, splitting: BTreeSet::new(), ..namespace };
+        let tenant_name = name.tenant();
+        let _creating = self.creating.lock(tenant_name).await;
         loop {
-            let (tenant, settings) = (self.stored_tenant(name.tenant()).await?, self.settings());
-            if self.0.catalog.fresh(name).await?.is_some() {
+            let tenant = self.catalog.tenant(tenant_name).await?;
+            if self.catalog.fresh(name).await?.is_some() {
                 return Err(Error::conflict("Namespace already exists"));
             }
-            if !tenant.allowed_clusters.contains(&settings.cluster_name) {
-                let (cluster, tenant) = (&settings.cluster_name, name.tenant());
-                let text = format!("Cluster [{cluster}] is not in the list of allowed clusters for tenant [{tenant}]");
+            let settings = self.settings.get();
+            let cluster = &settings.cluster_name;
+            if !tenant.allowed_clusters.contains(cluster) {
+                let text =
+                    format!("Cluster [{cluster}] is not in the list of allowed clusters for tenant [{tenant_name}]");
                 return Err(Error::new(ErrorKind::Denied, text));
             }
             let limit = settings.max_namespaces_per_tenant as usize;
-            if limit > 0 && self.namespaces_of(name.tenant()).await?.len() >= limit {
-                let text = format!("Exceed the maximum number of namespace in tenant {}: {limit}", name.tenant());
+            if limit > 0 && self.catalog.namespaces_of(tenant_name).await?.len() >= limit {
+                let text = format!("Exceed the maximum number of namespace in tenant {tenant_name}: {limit}");
                 return Err(Error::precondition(text));
             }
-            if self.0.catalog.swap(name, None, Some(&namespace), Some(tenant.exclusively())).await? {
+            if self.catalog.swap(name, None, Some(&namespace), tenant.exclusively()).await? {
                 return Ok(());
             }
         }
     }
 
-    /// Changes a namespace's policies, properties or grants. `change` runs again if someone else got in first.
-    ///
-    /// This broker's topics have the change when the call returns, and other brokers' a moment later.
-    pub async fn update_namespace(
+    pub(crate) async fn update(
         &self,
         name: &NamespaceName,
         mut change: impl FnMut(&mut Namespace) -> Result<(), Error> + Send,
     ) -> Result<(), Error> {
-        let guarded = |namespace: &mut Namespace| {
-            let kept = (namespace.bundles.clone(), namespace.stage, namespace.splitting.clone());
-            change(namespace)?;
-            (namespace.bundles, namespace.stage, namespace.splitting) = kept;
+        let change_all_but_the_shape = |namespace: &mut Namespace| {
+            let mut changed = namespace.clone();
+            change(&mut changed)?;
+            namespace.policies = changed.policies;
+            namespace.properties = changed.properties;
+            namespace.grants = changed.grants;
             Ok(())
         };
-        self.0.catalog.update(name, guarded).await?.map(drop).ok_or_else(|| Error::no_namespace(name))
+        let updated = self.catalog.update(name, Conditions::default(), change_all_but_the_shape).await?;
+        updated.map(drop).ok_or_else(|| Error::no_namespace(name))
     }
 
-    /// Deletes a namespace. It must have no topic, unless `force` is set and the settings allow that.
-    pub async fn delete_namespace(&self, name: &NamespaceName, force: bool) -> Result<(), Error> {
-        if force && !self.settings().force_delete_namespace_allowed {
+    pub(crate) async fn delete(self: &Arc<Self>, name: &NamespaceName, force: bool) -> Result<(), Error> {
+        if force && !self.settings.get().force_delete_namespace_allowed {
             return Err(Error::new(ErrorKind::NotAllowed, "Broker doesn't allow forced deletion of namespaces"));
         }
-        self.remove_namespace(name, force).await
-    }
-
-    pub(crate) async fn remove_namespace(&self, name: &NamespaceName, force: bool) -> Result<(), Error> {
-        self.stored_namespace(name).await?;
-        if !force && !self.is_empty(name).await? {
+        self.catalog.namespace(name).await?;
+        if !force && !self.catalog.topics_of(name).await?.is_empty() {
             return Err(not_empty());
         }
+        let this = self.clone();
         let name = name.clone();
-        self.detach(|cluster| async move {
-            let mark = |namespace: &mut Namespace| {
-                namespace.stage = namespace.stage.max(if force { Stage::Deleting } else { Stage::Closed });
-                Ok(())
-            };
-            cluster.0.catalog.update(&name, mark).await?;
-            if cluster.finish_namespace_deletion(&name).await? { Ok(()) } else { Err(not_empty()) }
-        })
-        .await
+        let stage = if force { Stage::Deleting } else { Stage::Closed };
+        detach(async move { this.delete_from_stage(&name, stage).await }).await
     }
 
-    /// Takes a marked namespace on to its end, whoever marked it. False if it stays, as a topic slipped in first.
-    pub(crate) async fn finish_namespace_deletion(&self, name: &NamespaceName) -> Result<bool, Error> {
-        while let Some(old) = self.0.catalog.fresh(name).await? {
-            let next = match old.stage {
-                Stage::Open => return Ok(false),
-                Stage::Closed if !self.is_empty(name).await? => {
-                    Some(Namespace { stage: Stage::Open, ..(*old).clone() })
+    /// Marks a namespace as having reached `stage`, and completes its deletion. One that is gone already is no error.
+    pub(crate) async fn delete_from_stage(&self, name: &NamespaceName, stage: Stage) -> Result<(), Error> {
+        let mark = |namespace: &mut Namespace| {
+            namespace.stage = namespace.stage.max(stage);
+            Ok(())
+        };
+        self.catalog.update(name, Conditions::default().ignoring_limits(), mark).await?;
+        // A forced deletion that finds the namespace open again has found a new one of the same name.
+        if self.finish_deletion(name).await? || stage == Stage::Deleting { Ok(()) } else { Err(not_empty()) }
+    }
+
+    /// Completes the deletion of a marked namespace, whoever marked it.
+    ///
+    /// It gives false if the namespace stays, because a topic was created in it just before it was closed.
+    pub(crate) async fn finish_deletion(&self, name: &NamespaceName) -> Result<bool, Error> {
+        let _deleting = self.deleting.lock(name).await;
+        let conditions = || Conditions::default().ignoring_limits();
+        while let Some(old) = self.catalog.fresh(name).await? {
+            if old.stage == Stage::Open {
+                return Ok(false);
+            }
+            let topics: Vec<_> = self.catalog.topics_of(name).await?.into_iter().map(|(topic, _)| topic).collect();
+            if old.stage == Stage::Closed {
+                let stage = if topics.is_empty() { Stage::Deleting } else { Stage::Open };
+                let next = Namespace { stage, ..Namespace::clone(&old) };
+                self.catalog.swap(name, Some(&old), Some(&next), conditions()).await?;
+            } else if !topics.is_empty() {
+                self.topic_deletions.delete_with_namespace(topics, &old).await?;
+            } else {
+                self.catalog.schemas_under(old.unchanged()).purge_namespace(name).await?;
+                if self.catalog.swap(name, Some(&old), None, conditions()).await? {
+                    break;
                 }
-                Stage::Closed => Some(Namespace { stage: Stage::Deleting, ..(*old).clone() }),
-                Stage::Deleting => {
-                    self.0.catalog.refresh_folder(&Folder::Topics(name.clone())).await?;
-                    let topics: Vec<_> = self.0.catalog.topics(name).into_iter().map(|(topic, _)| topic).collect();
-                    let deletions = stream::iter(topics).map(|topic| self.erase_with_namespace(topic, &old));
-                    deletions.buffer_unordered(DELETIONS_AT_ONCE).boxed().try_collect::<()>().await?;
-                    self.0.schemas.purge_namespace(name).await?;
-                    None
-                }
-            };
-            if self.0.catalog.swap(name, Some(&old), next.as_ref(), None).await? && next.is_none() {
-                break;
             }
         }
         Ok(true)
-    }
-
-    async fn is_empty(&self, name: &NamespaceName) -> Result<bool, Error> {
-        Ok(self.0.catalog.keys(&Folder::Topics(name.clone())).await?.is_empty())
-    }
-
-    pub(crate) async fn stored_namespace(&self, name: &NamespaceName) -> Result<Stored<Namespace>, Error> {
-        self.0.catalog.fresh(name).await?.ok_or_else(|| Error::no_namespace(name))
-    }
-
-    /// A namespace as last seen, unless it is being deleted.
-    pub(crate) async fn live_namespace(&self, name: &NamespaceName) -> Result<Stored<Namespace>, Error> {
-        let found = match self.0.catalog.cached(name) {
-            Some(namespace) if namespace.stage != Stage::Deleting => Some(namespace),
-            _ => self.0.catalog.fresh(name).await?,
-        };
-        found.filter(|namespace| namespace.stage != Stage::Deleting).ok_or_else(|| Error::no_namespace(name))
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Tenant {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Namespace {
-    /// How it is cut. Once it exists, only a split changes this.
+    /// How it is cut into bundles. Once it exists, only a split changes this.
     pub bundles: Bundles,
     /// The policies of its topics, unless they have their own.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -54,7 +54,7 @@ pub struct Namespace {
     pub grants: Grants,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) stage: Stage,
-    /// Bundles whose owners are about to swap the map. A later owner clears the mark, which makes that swap fail.
+    /// Bundles whose owners are about to split them. A later owner clears the mark, which makes that split fail.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) splitting: BTreeSet<BundleRange>,
 }
@@ -107,7 +107,8 @@ pub struct TopicInfo {
 impl TopicInfo {
     /// The names that hold the messages of the topic `base`: its partitions, or else itself.
     pub fn members(&self, base: &TopicName) -> impl Iterator<Item = TopicName> + use<> {
-        let (base, partitions) = (base.clone(), self.partitions);
+        let base = base.clone();
+        let partitions = self.partitions;
         (0..partitions.max(1)).map(move |index| if partitions == 0 { base.clone() } else { base.partition(index) })
     }
 
@@ -115,8 +116,17 @@ impl TopicInfo {
     pub(crate) fn holds(&self, name: &TopicName) -> bool {
         name.partition_index().map_or(self.partitions == 0, |index| index < self.partitions)
     }
+
+    /// Whether somebody has set something on it that idle clean-up must not lose.
+    ///
+    /// Its own policy on idle clean-up does not count, since that policy is what asks for the deletion.
+    pub(crate) fn is_configured(&self) -> bool {
+        let mut policies = self.policies.clone();
+        policies.inactive_topic = None;
+        !(is_default(&policies) && is_default(&self.properties) && is_default(&self.grants))
+    }
 }
 
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

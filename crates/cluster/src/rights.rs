@@ -1,25 +1,36 @@
 //! What a role may do, by the grants in the catalog.
 
+use std::sync::Arc;
+
 use auth::{Facts, Operation};
 
-use crate::error::excerpt;
-use crate::{Cluster, Error, ErrorKind};
+use crate::catalog::Catalog;
+use crate::error::{Error, ErrorKind, excerpt};
+use crate::live_settings::LiveSettings;
 
-impl Cluster {
-    /// Succeeds if `role` may do `operation`. A refusal ([`ErrorKind::Denied`]) does not tell what exists.
-    pub async fn authorize(&self, role: &str, operation: Operation<'_>) -> Result<(), Error> {
+pub(crate) struct Rights {
+    catalog: Arc<Catalog>,
+    settings: Arc<LiveSettings>,
+}
+
+impl Rights {
+    pub(crate) fn new(catalog: Arc<Catalog>, settings: Arc<LiveSettings>) -> Self {
+        Self { catalog, settings }
+    }
+
+    pub(crate) async fn authorize(&self, role: &str, operation: Operation<'_>) -> Result<(), Error> {
         if self.allows(role, operation) {
             return Ok(());
         }
         // The right may have been granted a moment ago, through another broker.
         if let Some(tenant) = operation.tenant() {
-            self.0.catalog.fresh(tenant).await?;
+            self.catalog.fresh(tenant).await?;
         }
         if let Some(namespace) = operation.namespace() {
-            self.0.catalog.fresh(namespace).await?;
+            self.catalog.fresh(namespace).await?;
         }
         if let Some(topic) = operation.topic() {
-            self.0.catalog.fresh(topic).await?;
+            self.catalog.fresh(topic).await?;
         }
         if self.allows(role, operation) {
             return Ok(());
@@ -36,15 +47,16 @@ impl Cluster {
         Err(Error::new(ErrorKind::Denied, format!("Client with role {:?} is not authorized to {right}", excerpt(role))))
     }
 
-    /// Like [`Self::authorize`], by the grants as last seen. Never waits.
-    pub fn allows(&self, role: &str, operation: Operation<'_>) -> bool {
-        let (settings, catalog) = (self.settings(), &self.0.catalog);
+    /// Like [`Self::authorize`], but by the grants as they were last seen.
+    pub(crate) fn allows(&self, role: &str, operation: Operation<'_>) -> bool {
+        let settings = self.settings.get();
         if !settings.authorization_enabled {
             return true;
         }
-        let tenant = operation.tenant().and_then(|name| catalog.cached(name));
-        let namespace = operation.namespace().and_then(|name| catalog.cached(name));
-        let topic = operation.topic().and_then(|name| catalog.cached(name));
+        let cache = self.catalog.cache();
+        let tenant = operation.tenant().and_then(|name| cache.get(name));
+        let namespace = operation.namespace().and_then(|name| cache.get(name));
+        let topic = operation.topic().and_then(|name| cache.get(name));
         let mut facts = Facts::default();
         facts.is_tenant_admin = tenant.is_some_and(|tenant| tenant.admin_roles.contains(role));
         facts.namespace = namespace.as_ref().map(|namespace| &namespace.grants);

@@ -1,29 +1,34 @@
-//! Creating topics, by hand and on first use, and changing their records.
+//! The records of topics: creating them, by hand and on first use, and changing them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use names::{PARTITION_MARK, TopicName};
+use keyed_lock::KeyedLock;
+use names::{NamespaceName, PARTITION_MARK, TopicName};
 
-use crate::catalog::{Folder, Stored};
-use crate::errands::Action;
-use crate::records::{Growth, Stage};
-use crate::{Cluster, Error, ErrorKind, Namespace, TopicInfo};
+use crate::catalog::Catalog;
+use crate::catalog::cache::Stored;
+use crate::catalog::conditions::Conditions;
+use crate::error::{Error, ErrorKind};
+use crate::live_settings::LiveSettings;
+use crate::policies::PolicyResolver;
+use crate::records::{Namespace, Stage, TopicInfo};
 
-impl Cluster {
-    /// The record of a topic, a partitioned topic, or the partitioned topic that a partition is part of, as it is now.
-    pub async fn topic_info(&self, name: &TopicName) -> Result<Arc<TopicInfo>, Error> {
-        self.live_namespace(name.namespace()).await?;
-        let found =
-            self.0.catalog.fresh(name).await?.filter(|info| name.partition_index().is_none() || info.holds(name));
-        Ok(found.ok_or_else(|| Error::no_topic(name))?.value)
+pub(crate) struct TopicRecords {
+    catalog: Arc<Catalog>,
+    settings: Arc<LiveSettings>,
+    policies: Arc<PolicyResolver>,
+    /// Held while a namespace's topics are counted against its limit, so that this broker's callers do not conflict.
+    counting: KeyedLock<NamespaceName>,
+}
+
+impl TopicRecords {
+    pub(crate) fn new(catalog: Arc<Catalog>, settings: Arc<LiveSettings>, policies: Arc<PolicyResolver>) -> Self {
+        Self { catalog, settings, policies, counting: KeyedLock::default() }
     }
 
-    /// How many partitions a topic has: 0 if it is not partitioned, or is itself a partition.
-    ///
-    /// With `create`, a missing topic is created if the policies allow it.
-    pub async fn partitions(&self, name: &TopicName, create: bool) -> Result<u32, Error> {
-        self.check_domain(name)?;
+    pub(crate) async fn partitions(&self, name: &TopicName, create: bool) -> Result<u32, Error> {
+        self.settings.check_domain(name)?;
         let info = self.find_or_create(name, create).await?;
         match name.partition_index() {
             None => Ok(info.partitions),
@@ -32,49 +37,47 @@ impl Cluster {
         }
     }
 
-    /// The record of `name`'s base. It has room for `name` if that is a partition and was created here.
+    /// The record of `name`'s base. A partition's topic is created only if it would have that partition.
     pub(crate) async fn find_or_create(&self, name: &TopicName, create: bool) -> Result<Arc<TopicInfo>, Error> {
-        let settled = |info: &TopicInfo| !info.deleting && (name.partition_index().is_none() || info.holds(name));
-        let namespace = self.live_namespace(name.namespace()).await?;
-        if let Some(info) = self.0.catalog.cached(name).filter(|info| settled(info)) {
-            return Ok(info.value);
+        let is_usable = |info: &TopicInfo| !info.deleting && (name.partition_index().is_none() || info.holds(name));
+        let namespace = self.catalog.live_namespace(name.namespace()).await?;
+        if let Some(info) = self.catalog.cache().get(name).filter(|info| is_usable(info)) {
+            return Ok(info.into_value());
         }
         loop {
-            match self.0.catalog.fresh(name).await? {
-                Some(info) if info.deleting => return Err(being_deleted(name)),
-                Some(info) => return Ok(info.value),
+            match self.catalog.fresh(name).await? {
+                Some(info) if info.deleting => return Err(Error::being_deleted(name)),
+                Some(info) => return Ok(info.into_value()),
                 None => {}
             }
-            let policies = self.resolve(Some(&namespace), None);
-            let info = TopicInfo { partitions: policies.auto_topic_partitions, ..TopicInfo::default() };
-            let nested = name.base().partition_index().is_some();
-            if !create || !policies.auto_topic_creation || !settled(&info) || nested {
+            let base = name.base();
+            let policies = self.policies.of_namespace(&namespace);
+            let partitions = if is_dead_letter_or_retry(&base) { 0 } else { policies.auto_topic_partitions };
+            let info = TopicInfo { partitions, ..TopicInfo::default() };
+            let is_partition_of_partition = base.partition_index().is_some();
+            if !create || !policies.auto_topic_creation || !is_usable(&info) || is_partition_of_partition {
                 return Err(Error::no_topic(name));
             }
-            match self.insert_topic(&name.base(), &info).await {
+            match self.insert(&base, &info).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 outcome => return outcome.map(|()| Arc::new(info)),
             }
         }
     }
 
-    /// Creates a topic that is not partitioned.
-    pub async fn create_topic(&self, name: &TopicName, properties: BTreeMap<String, String>) -> Result<(), Error> {
-        self.live_namespace(name.namespace()).await?;
-        if name.partition_index().is_some() && self.0.catalog.fresh(name).await?.is_some_and(|info| info.holds(name)) {
+    pub(crate) async fn create(&self, name: &TopicName, properties: BTreeMap<String, String>) -> Result<(), Error> {
+        self.catalog.live_namespace(name.namespace()).await?;
+        if name.partition_index().is_some() && self.catalog.fresh(name).await?.is_some_and(|info| info.holds(name)) {
             return Err(exists());
         }
-        // Clients name retry and dead-letter topics after a partition.
-        let derived = ["-DLQ", "-RETRY"].iter().any(|suffix| name.local_name().ends_with(suffix));
-        if name.local_name().contains(PARTITION_MARK) && !derived {
+        if name.local_name().contains(PARTITION_MARK) && !is_dead_letter_or_retry(name) {
             let text = format!("Can't create topic {name} with \"-partition-\" in its name: that marks a partition");
             return Err(Error::precondition(text));
         }
-        self.insert_topic(name, &TopicInfo { properties, ..TopicInfo::default() }).await
+        self.insert(name, &TopicInfo { properties, ..TopicInfo::default() }).await
     }
 
-    /// Creates a partitioned topic, with all its partitions.
-    pub async fn create_partitioned_topic(
+    pub(crate) async fn create_partitioned(
         &self,
         name: &TopicName,
         partitions: u32,
@@ -86,14 +89,30 @@ impl Cluster {
         if partitions == 0 {
             return Err(Error::new(ErrorKind::NotAcceptable, "Number of partitions should be more than 0"));
         }
-        self.insert_topic(name, &TopicInfo { partitions, properties, ..TopicInfo::default() }).await
+        self.insert(name, &TopicInfo { partitions, properties, ..TopicInfo::default() }).await
     }
 
-    async fn insert_topic(&self, name: &TopicName, info: &TopicInfo) -> Result<(), Error> {
-        self.check_domain(name)?;
+    pub(crate) async fn update(
+        &self,
+        name: &TopicName,
+        mut change: impl FnMut(&mut TopicInfo) -> Result<(), Error> + Send,
+    ) -> Result<(), Error> {
+        self.catalog.topic(name).await?;
+        let change_all_but_the_shape = |info: &mut TopicInfo| {
+            let TopicInfo { partitions, deleting, growth, .. } = info.clone();
+            change(info)?;
+            *info = TopicInfo { partitions, deleting, growth, ..std::mem::take(info) };
+            Ok(())
+        };
+        let updated = self.catalog.update(name, Conditions::default(), change_all_but_the_shape).await?;
+        updated.map(drop).ok_or_else(|| Error::no_topic(name))
+    }
+
+    async fn insert(&self, name: &TopicName, info: &TopicInfo) -> Result<(), Error> {
+        self.settings.check_domain(name)?;
         name.check_for_creation()?;
         self.check_partitions(info.partitions, ErrorKind::NotAcceptable)?;
-        while self.0.catalog.fresh(name).await?.is_none() {
+        while self.catalog.fresh(name).await?.is_none() {
             if self.swap_within_limit(name, None, info).await? {
                 return Ok(());
             }
@@ -101,116 +120,49 @@ impl Cluster {
         Err(exists())
     }
 
-    /// Writes a record that adds topics to a namespace. False if something changed meanwhile.
-    async fn swap_within_limit(
+    /// Writes a record that adds topics or partitions to a namespace. It gives false if something changed meanwhile.
+    pub(crate) async fn swap_within_limit(
         &self,
         name: &TopicName,
         old: Option<&Stored<TopicInfo>>,
         new: &TopicInfo,
     ) -> Result<bool, Error> {
-        let open = |namespace: Stored<Namespace>| match namespace.stage {
+        let if_open = |namespace: Stored<Namespace>| match namespace.stage {
             Stage::Open => Ok(namespace),
             _ => Err(Error::unavailable(format!("Namespace {} is being deleted", name.namespace()))),
         };
-        let namespace = open(self.live_namespace(name.namespace()).await?)?;
-        let limit = u64::from(self.resolve(Some(&namespace), None).topics_max);
+        let namespace = if_open(self.catalog.live_namespace(name.namespace()).await?)?;
+        let limit = u64::from(self.policies.of_namespace(&namespace).topics_max);
         if limit == 0 {
-            return self.0.catalog.swap(name, old, Some(new), Some(namespace.unchanged())).await;
+            return self.catalog.swap(name, old, Some(new), namespace.unchanged()).await;
         }
-        let _turn = self.0.namespace_turns.take(name.namespace()).await;
-        let namespace = open(self.stored_namespace(name.namespace()).await?)?;
-        self.0.catalog.refresh_folder(&Folder::Topics(name.namespace().clone())).await?;
-        let others = self.0.catalog.topics(name.namespace()).into_iter().filter(|(topic, _)| topic != name);
-        let count: u64 =
-            others.map(|(_, info)| info.partitions).chain([new.partitions]).map(|n| u64::from(n.max(1))).sum();
-        if count > limit {
+        let _counting = self.counting.lock(name.namespace()).await;
+        let namespace = if_open(self.catalog.namespace(name.namespace()).await?)?;
+        let others = self.catalog.topics_of(name.namespace()).await?.into_iter().filter(|(topic, _)| topic != name);
+        let partitions = others.map(|(_, info)| info.partitions).chain([new.partitions]);
+        if partitions.map(|count| u64::from(count.max(1))).sum::<u64>() > limit {
             let text = format!("Exceed maximum number of topics in namespace {}: {limit}", name.namespace());
             return Err(Error::precondition(text));
         }
-        self.0.catalog.swap(name, old, Some(new), Some(namespace.exclusively())).await
+        self.catalog.swap(name, old, Some(new), namespace.exclusively()).await
     }
 
-    /// Adds partitions. Each has the durable subscriptions of the first partition before anything is published to it.
-    pub async fn grow_partitions(&self, name: &TopicName, partitions: u32) -> Result<(), Error> {
-        self.live_namespace(name.namespace()).await?;
-        self.check_partitions(partitions, ErrorKind::Unprocessable)?;
-        loop {
-            let old = self.0.catalog.fresh(name).await?.filter(|info| info.partitions > 0 && *name == name.base());
-            let old = old.ok_or_else(|| Error::conflict(format!("Topic {name} is not the partitioned topic.")))?;
-            if old.deleting {
-                return Err(being_deleted(name));
-            }
-            if partitions < old.partitions {
-                let current = old.partitions;
-                let text =
-                    format!("Desired partitions {partitions} can't be less than the current partitions {current}.");
-                return Err(Error::new(ErrorKind::Unprocessable, text));
-            }
-            if old.growth.is_some() {
-                self.finish_growth(name).await?;
-            } else if partitions == old.partitions {
-                return Ok(());
-            } else {
-                let subscriptions = self.on_topics(vec![name.partition(0)], Action::Subscriptions).await?;
-                let growth = (!subscriptions.is_empty()).then_some(Growth { first: old.partitions, subscriptions });
-                self.swap_within_limit(name, Some(&old), &TopicInfo { partitions, growth, ..(*old).clone() }).await?;
-            }
-        }
-    }
-
-    /// Has the new partitions loaded, which gives them their subscriptions, and then forgets those.
-    pub(crate) async fn finish_growth(&self, name: &TopicName) -> Result<(), Error> {
-        let Some(info) = self.0.catalog.fresh(name).await? else { return Ok(()) };
-        let Some(growth) = &info.growth else { return Ok(()) };
-        self.on_topics(info.members(name).skip(growth.first as usize).collect(), Action::Load).await?;
-        let forget = |now: &mut TopicInfo| {
-            now.growth.take_if(|pending| pending == growth && now.partitions == info.partitions);
-            Ok(())
-        };
-        self.0.catalog.update(name, forget).await.map(drop)
-    }
-
-    /// Changes the policies, properties or grants of a topic, or for a partition, of its partitioned topic. `change`
-    /// runs again if someone else got in first.
-    ///
-    /// This broker's topics have the change when the call returns, and other brokers' a moment later.
-    pub async fn update_topic(
-        &self,
-        name: &TopicName,
-        mut change: impl FnMut(&mut TopicInfo) -> Result<(), Error> + Send,
-    ) -> Result<(), Error> {
-        self.topic_info(name).await?;
-        let guarded = |info: &mut TopicInfo| {
-            let kept = (info.partitions, info.deleting, info.growth.clone());
-            change(info)?;
-            (info.partitions, info.deleting, info.growth) = kept;
-            Ok(())
-        };
-        self.0.catalog.update(name, guarded).await?.map(drop).ok_or_else(|| Error::no_topic(name))
-    }
-
-    fn check_partitions(&self, partitions: u32, kind: ErrorKind) -> Result<(), Error> {
-        let limit = self.settings().max_num_partitions_per_partitioned_topic;
+    /// Refuses too many partitions, with an error of the given kind.
+    pub(crate) fn check_partitions(&self, partitions: u32, kind: ErrorKind) -> Result<(), Error> {
+        let limit = self.settings.get().max_num_partitions_per_partitioned_topic;
         if partitions > limit {
             return Err(Error::new(kind, format!("Number of partitions should be less than or equal to {limit}")));
         }
         Ok(())
     }
+}
 
-    pub(crate) fn check_domain(&self, name: &TopicName) -> Result<(), Error> {
-        let settings = self.settings();
-        if if name.is_persistent() { settings.enable_persistent_topics } else { settings.enable_non_persistent_topics }
-        {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::NotAllowed, format!("Broker is not configured to serve {} topics", name.domain())))
-    }
+/// Clients make such a topic for each subscription, and some for each partition, which they then name it after. As in
+/// Pulsar, it is never partitioned when it is created on first use.
+fn is_dead_letter_or_retry(name: &TopicName) -> bool {
+    ["-DLQ", "-RETRY"].iter().any(|suffix| name.local_name().ends_with(suffix))
 }
 
 fn exists() -> Error {
     Error::conflict("This topic already exists")
-}
-
-pub(crate) fn being_deleted(name: &TopicName) -> Error {
-    Error::unavailable(format!("Topic {name} is being deleted"))
 }

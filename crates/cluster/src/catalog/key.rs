@@ -8,7 +8,8 @@ use names::{Domain, NamespaceName, TenantName, TopicName, escape, unescape};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{ClusterInfo, Namespace, Tenant, TopicInfo};
+use crate::catalog::format;
+use crate::records::{ClusterInfo, Namespace, Tenant, TopicInfo};
 
 pub(super) const ROOT: &str = "catalog";
 
@@ -89,11 +90,11 @@ impl Key {
     }
 
     pub(super) fn decode(&self, json: &[u8]) -> serde_json::Result<Value> {
-        /// Most topics have nothing but a name, and share this.
+        /// Most topics have nothing but a name, and share this value.
         static PLAIN_TOPIC: LazyLock<Value> = LazyLock::new(|| Arc::new(TopicInfo::default()));
 
         fn decode<E: Entry>(json: &[u8]) -> serde_json::Result<Value> {
-            Ok(Arc::new(serde_json::from_slice::<E::Value>(json)?))
+            Ok(Arc::new(format::decode::<E::Value>(json)?))
         }
 
         match self {
@@ -101,8 +102,10 @@ impl Key {
             Self::Cluster(_) => decode::<ClusterName>(json),
             Self::Tenant(_) => decode::<TenantName>(json),
             Self::Namespace(_) => decode::<NamespaceName>(json),
-            Self::Topic(_) if json == b"{}" => Ok(PLAIN_TOPIC.clone()),
-            Self::Topic(_) => decode::<TopicName>(json),
+            Self::Topic(_) => {
+                let info: TopicInfo = format::decode(json)?;
+                Ok(if info == TopicInfo::default() { PLAIN_TOPIC.clone() } else { Arc::new(info) })
+            }
         }
     }
 }

@@ -1,209 +1,231 @@
 //! All clusters, tenants, namespaces and topics: records in the metadata store, and a whole copy in memory.
 //!
-//! A record enters the copy only during its key's turn, which also covers the read or write that produced it. So the
-//! copy never goes back in time, though versions have no order.
+//! A record enters the cache only under its key's lock, which also covers the read or write that produced it. So the
+//! cache never goes back in time, although versions have no order.
 
-mod follow;
-mod key;
+pub(crate) mod cache;
+pub(crate) mod conditions;
+pub(crate) mod follow;
+mod format;
+pub(crate) mod key;
+pub(crate) mod limits;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ops::Deref;
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use bytes::Bytes;
-use metadata::{Metadata, Record, Transaction, Version, Watch};
-use names::{NamespaceName, TopicName};
-use parking_lot::RwLock;
+use futures::{StreamExt, TryStreamExt, stream};
+use keyed_lock::KeyedLock;
+use metadata::{Record, Transaction, Version, Watch};
+use names::{NamespaceName, TenantName, TopicName};
+use tokio::sync::Semaphore;
 
-pub(crate) use self::key::{ClusterName, Entry, Folder, Key, Overrides};
-use self::key::{ROOT, Value};
-use crate::turns::Turns;
-use crate::{Error, ErrorKind, TopicInfo};
-
-/// The most that one record may take as JSON: its policies, properties, grants and bundles together.
-pub const RECORD_BYTES_MAX: usize = 256 * 1024;
+use crate::catalog::cache::{Cache, Stored};
+use crate::catalog::conditions::{ConditionalStore, Conditions};
+use crate::catalog::key::{Entry, Folder, Key, ROOT};
+use crate::catalog::limits::Size;
+use crate::error::Error;
+use crate::records::{Namespace, Stage, Tenant, TopicInfo};
+use crate::store::Store;
+use crate::tasks::detach;
 
 const READS_AT_ONCE: usize = 64;
+/// Each listing holds the names of a whole folder.
+const LISTINGS_AT_ONCE: usize = 16;
 
 type Listener = Box<dyn Fn(&Key) + Send + Sync>;
 
 pub(crate) struct Catalog {
-    store: Arc<dyn Metadata>,
-    /// Whether other brokers write to the store. If not, the copy is always right.
-    shared: bool,
-    timeout: Duration,
-    folders: RwLock<HashMap<Folder, BTreeMap<Key, Cached>>>,
-    turns: Turns<Key>,
-    /// How many reads have begun.
-    reads: AtomicU64,
+    store: Store,
+    /// Whether other brokers write to the store. If not, the cache is always right.
+    is_shared: bool,
+    cache: Cache,
+    /// Each lock holds the number of the last read that was made under it.
+    locks: KeyedLock<Key, u64>,
+    reads_begun: AtomicU64,
+    listings: Semaphore,
     listener: OnceLock<Listener>,
 }
 
-struct Cached {
-    record: Record,
-    value: Value,
-}
-
-/// A record as it was read.
-pub(crate) struct Stored<T> {
-    pub(crate) value: Arc<T>,
-    key: Key,
-    record: Record,
-}
-
-impl<T> Deref for Stored<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-/// A record that must be unchanged for a write to another to apply.
-pub(crate) struct Condition {
-    key: Key,
-    record: Record,
-    rewrite: bool,
-}
-
-impl<T> Stored<T> {
-    /// The write applies only if this record is still as it was read.
-    pub(crate) fn unchanged(&self) -> Condition {
-        Condition { key: self.key.clone(), record: self.record.clone(), rewrite: false }
-    }
-
-    /// Like [`Self::unchanged`], and gives the record a new version: of all who counted its children, one wins.
-    pub(crate) fn exclusively(&self) -> Condition {
-        Condition { rewrite: true, ..self.unchanged() }
-    }
-}
-
 impl Catalog {
-    /// Reads everything. The watch, given if the store is shared, is for [`Self::follow`].
-    pub(crate) async fn load(
-        store: Arc<dyn Metadata>,
-        shared: bool,
-        timeout: Duration,
-    ) -> Result<(Arc<Self>, Option<Watch>), Error> {
-        let (folders, turns, reads, listener) = Default::default();
-        let catalog = Self { store, shared, timeout, folders, turns, reads, listener };
-        let watch = if shared { Some(catalog.timed(catalog.store.watch(ROOT)).await?) } else { None };
-        for (path, record) in catalog.store.scan(ROOT).await? {
+    /// Reads everything. The watch, which is given if the store is shared, is for [`follow::follow`].
+    pub(crate) async fn load(store: Store, is_shared: bool) -> Result<(Arc<Self>, Option<Watch>), Error> {
+        let watch = if is_shared { Some(store.timed(store.metadata().watch(ROOT)).await?) } else { None };
+        let cache = Cache::default();
+        for (path, record) in store.metadata().scan(ROOT).await? {
             if let Some(key) = Key::parse(&path) {
-                catalog.install(&key, Some(record))?;
+                cache.set(&key, Some(record))?;
             }
         }
+        let catalog = Self {
+            store,
+            is_shared,
+            cache,
+            locks: KeyedLock::default(),
+            reads_begun: AtomicU64::new(0),
+            listings: Semaphore::new(LISTINGS_AT_ONCE),
+            listener: OnceLock::new(),
+        };
         Ok((Arc::new(catalog), watch))
     }
 
-    /// `listener` hears of each change to the copy, before the write that made it returns.
+    /// `listener` hears of each change to the cache, before the write that made it returns.
     pub(crate) fn listen(&self, listener: impl Fn(&Key) + Send + Sync + 'static) {
         assert!(self.listener.set(Box::new(listener)).is_ok(), "a catalog has one listener");
     }
 
-    /// The record as last seen, which in a cluster may be a moment old.
-    pub(crate) fn cached<E: Entry>(&self, name: &E) -> Option<Stored<E::Value>> {
-        let key = name.key();
-        let folders = self.folders.read();
-        let cached = folders.get(&key.folder())?.get(&key)?;
-        let value = cached.value.clone().downcast().expect("a key decodes to its entry's type");
-        Some(Stored { value, record: cached.record.clone(), key })
+    /// The records as they were last seen.
+    pub(crate) fn cache(&self) -> &Cache {
+        &self.cache
     }
 
     /// The record as it is now.
     pub(crate) async fn fresh<E: Entry>(&self, name: &E) -> Result<Option<Stored<E::Value>>, Error> {
-        if self.shared {
+        if self.is_shared {
             self.reload(&name.key()).await?;
         }
-        Ok(self.cached(name))
+        Ok(self.cache.get(name))
     }
 
-    /// The record as last seen. Its absence is checked, since another broker may just have made it.
+    /// The record as it was last seen. Its absence is checked, since another broker may just have made it.
     pub(crate) async fn find<E: Entry>(&self, name: &E) -> Result<Option<Stored<E::Value>>, Error> {
-        match self.cached(name) {
+        match self.cache.get(name) {
             None => self.fresh(name).await,
             found => Ok(found),
         }
     }
 
-    /// The keys last seen in a folder, sorted.
-    pub(crate) fn cached_keys(&self, folder: &Folder) -> Vec<Key> {
-        self.folders.read().get(folder).map_or_else(Vec::new, |keys| keys.keys().cloned().collect())
+    /// A tenant that must exist, as it is now.
+    pub(crate) async fn tenant(&self, name: &TenantName) -> Result<Stored<Tenant>, Error> {
+        self.fresh(name).await?.ok_or_else(|| Error::not_found(format!("Tenant not found: {name} does not exist")))
+    }
+
+    /// A namespace that must exist, as it is now.
+    pub(crate) async fn namespace(&self, name: &NamespaceName) -> Result<Stored<Namespace>, Error> {
+        self.fresh(name).await?.ok_or_else(|| Error::no_namespace(name))
+    }
+
+    /// A namespace that must exist and not be being deleted, as it was last seen.
+    pub(crate) async fn live_namespace(&self, name: &NamespaceName) -> Result<Stored<Namespace>, Error> {
+        let found = match self.cache.get(name) {
+            Some(namespace) if namespace.stage != Stage::Deleting => Some(namespace),
+            _ => self.fresh(name).await?,
+        };
+        found.filter(|namespace| namespace.stage != Stage::Deleting).ok_or_else(|| Error::no_namespace(name))
+    }
+
+    /// The record of a topic or a partition that must exist, as it is now.
+    pub(crate) async fn topic(&self, name: &TopicName) -> Result<Stored<TopicInfo>, Error> {
+        self.live_namespace(name.namespace()).await?;
+        let found = self.fresh(name).await?.filter(|info| name.partition_index().is_none() || info.holds(name));
+        found.ok_or_else(|| Error::no_topic(name))
+    }
+
+    /// The namespaces that a tenant has now, sorted.
+    pub(crate) async fn namespaces_of(&self, tenant: &TenantName) -> Result<Vec<NamespaceName>, Error> {
+        self.refresh_folder(&Folder::Namespaces(tenant.clone())).await?;
+        Ok(self.cache.namespaces_of(tenant))
+    }
+
+    /// The topics that a namespace has now, sorted. A partitioned topic comes once.
+    pub(crate) async fn topics_of(&self, name: &NamespaceName) -> Result<Vec<(TopicName, Arc<TopicInfo>)>, Error> {
+        self.refresh_folder(&Folder::Topics(name.clone())).await?;
+        Ok(self.cache.topics(name))
     }
 
     /// The keys that are in a folder now, sorted.
     pub(crate) async fn keys(&self, folder: &Folder) -> Result<Vec<Key>, Error> {
         self.refresh_folder(folder).await?;
-        Ok(self.cached_keys(folder))
+        Ok(self.cache.keys(folder))
     }
 
     /// Learns of the records that were just made in a folder, or deleted from it.
     pub(crate) async fn refresh_folder(&self, folder: &Folder) -> Result<(), Error> {
-        if !self.shared {
+        if !self.is_shared {
             return Ok(());
         }
         let path = folder.path();
-        let listed = self.timed(self.store.list(&path)).await?;
-        let listed: HashSet<Key> = listed.iter().filter_map(|name| Key::parse(&format!("{path}/{name}"))).collect();
-        let known: HashSet<Key> = self.cached_keys(folder).into_iter().collect();
-        self.reload_all(&listed ^ &known).await
-    }
-
-    /// Every namespace last seen.
-    pub(crate) fn namespaces(&self) -> Vec<NamespaceName> {
-        let folders = self.folders.read();
-        let keys = folders.iter().filter(|(folder, _)| matches!(folder, Folder::Namespaces(_)));
-        let name = |key: &Key| if let Key::Namespace(name) = key { Some(name.clone()) } else { None };
-        keys.flat_map(|(_, keys)| keys.keys().filter_map(name)).collect()
-    }
-
-    /// The topics last seen in a namespace, sorted. A partitioned topic comes once.
-    pub(crate) fn topics(&self, namespace: &NamespaceName) -> Vec<(TopicName, Arc<TopicInfo>)> {
-        let folders = self.folders.read();
-        let topic = |(key, cached): (&Key, &Cached)| match key {
-            Key::Topic(name) => Some((name.clone(), cached.value.clone().downcast().ok()?)),
-            _ => None,
+        let listing = async {
+            let _permit = self.listings.acquire().await;
+            self.store.metadata().list(&path).await
         };
-        folders.get(&Folder::Topics(namespace.clone())).into_iter().flatten().filter_map(topic).collect()
+        let differing = {
+            let names = self.store.timed(listing).await?;
+            let listed: HashSet<Key> = names.iter().filter_map(|name| Key::parse(&format!("{path}/{name}"))).collect();
+            &listed ^ &self.cache.keys(folder).into_iter().collect()
+        };
+        self.reload_all(differing).await
     }
 
-    /// Replaces `old` by `new`, where `None` is no record. False if that or the condition's record has changed; the copy
-    /// then has both as they are. The write goes on if the caller is cancelled.
+    /// Replaces `old` by `new`, where `None` is no record. The write goes on if the caller is cancelled.
+    ///
+    /// It gives false if this record, or the one in the conditions, has changed. The cache then has both as they are.
     pub(crate) async fn swap<E: Entry>(
         self: &Arc<Self>,
         name: &E,
         old: Option<&Stored<E::Value>>,
         new: Option<&E::Value>,
-        condition: Option<Condition>,
+        conditions: Conditions,
     ) -> Result<bool, Error> {
-        let (catalog, key, expected) = (self.clone(), name.key(), old.map(|old| old.record.version));
-        let new = new.map(|value| encode(&key, value)).transpose()?;
-        let task = tokio::spawn(async move {
-            let applied = catalog.commit(&key, expected, new, condition.as_ref()).await?;
-            if let Some(condition) = condition.filter(|condition| condition.rewrite || !applied) {
-                catalog.reload(&condition.key).await?;
+        let key = name.key();
+        let expected = old.map(|old| old.record().version);
+        let json = new.map(|new| self.encode(&key, old, new, &conditions)).transpose()?;
+        let catalog = self.clone();
+        detach(async move {
+            let applied = catalog.commit(&key, expected, json, &conditions).await?;
+            if let Some(other) = conditions.key_to_reload(applied) {
+                catalog.reload(other).await?;
             }
             Ok(applied)
-        });
-        task.await?
+        })
+        .await
     }
 
     /// Changes a record, and gives it as written, or `None` if there is no such record. `change` may run again.
+    ///
+    /// The conditions must not name another record, as a change to that one would be retried for ever.
     pub(crate) async fn update<E: Entry>(
         self: &Arc<Self>,
         name: &E,
+        conditions: Conditions,
         mut change: impl FnMut(&mut E::Value) -> Result<(), Error> + Send,
     ) -> Result<Option<E::Value>, Error> {
         while let Some(old) = self.fresh(name).await? {
             let mut new = E::Value::clone(&old);
             change(&mut new)?;
-            if new == *old || self.swap(name, Some(&old), Some(&new), None).await? {
+            if new == *old || self.swap(name, Some(&old), Some(&new), conditions.clone()).await? {
                 return Ok(Some(new));
             }
         }
         Ok(None)
+    }
+
+    /// The schemas, through a registry whose writes apply only under the conditions.
+    pub(crate) fn schemas_under(&self, conditions: Conditions) -> schema::Registry {
+        schema::Registry::new(Arc::new(ConditionalStore::new(self.store.metadata().clone(), conditions)))
+    }
+
+    fn encode<T: serde::Serialize>(
+        &self,
+        key: &Key,
+        old: Option<&Stored<T>>,
+        new: &T,
+        conditions: &Conditions,
+    ) -> Result<Bytes, Error> {
+        let refusal = |error| Error::precondition(format!("{:?} cannot be stored: {error}", key.path()));
+        let json = match (old, key) {
+            (Some(old), _) => format::rewrite(&old.record().value, &**old, new),
+            (None, Key::Topic(_)) => format::encode_new_topic(new),
+            (None, _) => serde_json::to_vec(new),
+        };
+        let json = json.map_err(refusal)?;
+        // A record that could not be read back would keep every broker from starting.
+        let value = key.decode(&json).map_err(refusal)?;
+        if !conditions.ignores_limits() {
+            self.cache.check_limits(key, Size::of(&json, &value))?;
+        }
+        Ok(json.into_boxed_slice().into())
     }
 
     async fn commit(
@@ -211,10 +233,10 @@ impl Catalog {
         key: &Key,
         expected: Option<Version>,
         new: Option<Bytes>,
-        condition: Option<&Condition>,
+        conditions: &Conditions,
     ) -> Result<bool, Error> {
-        let _turn = self.turns.take(key).await;
-        if self.version(key) != expected {
+        let _lock = self.locks.lock(key).await;
+        if self.cache.version(key) != expected {
             return Ok(false);
         }
         let mut transaction = Transaction::new();
@@ -223,16 +245,11 @@ impl Catalog {
             (None, Some(version)) => transaction.delete(key.path(), version),
             (None, None) => return Ok(true),
         };
-        if let Some(Condition { key, record, rewrite }) = condition {
-            match rewrite {
-                true => transaction.put(key.path(), record.value.clone(), Some(record.version)),
-                false => transaction.check(key.path(), Some(record.version)),
-            };
-        }
+        conditions.add_to(&mut transaction);
         let mut in_doubt = false;
         let attempts = async {
             loop {
-                match self.store.commit(transaction.clone()).await {
+                match self.store.metadata().commit(transaction.clone()).await {
                     // At most one of the attempts applies, as they all expect the same version.
                     Err(metadata::Error::Unknown(_)) if !in_doubt => in_doubt = true,
                     Err(metadata::Error::Conflict { .. }) => return Ok(None),
@@ -241,76 +258,58 @@ impl Catalog {
             }
         };
         // A local store always answers, and no watch would bring in a write that was given up on.
-        let versions = if self.shared { self.timed(attempts).await? } else { attempts.await? };
+        let versions = if self.is_shared { self.store.timed(attempts).await? } else { attempts.await? };
         if let Some(versions) = versions {
             let version = versions.first().copied().flatten();
             self.install(key, new.zip(version).map(|(value, version)| Record { value, version }))?;
             return Ok(true);
         }
-        let found = self.timed(self.store.get(&key.path())).await?;
+        let found = self.store.timed(self.store.metadata().get(&key.path())).await?;
         let applied = in_doubt && found.as_ref().map(|record| &record.value) == new.as_ref();
         self.install(key, found).map(|()| applied)
     }
 
-    /// Callers who queue up share a read, provided that it began after they asked.
+    /// Reads a record again. Callers who queue up share one read, provided that it began after they asked.
     async fn reload(&self, key: &Key) -> Result<(), Error> {
-        let asked = self.reads.load(Ordering::SeqCst);
+        let begun_before = self.reads_begun.load(Ordering::SeqCst);
         let read = async {
-            let mut turn = self.turns.take(key).await;
-            if *turn.note() > asked {
+            let mut last_read = self.locks.lock(key).await;
+            if *last_read > begun_before {
                 return Ok(Ok(()));
             }
-            let began = self.reads.fetch_add(1, Ordering::SeqCst) + 1;
-            let record = self.store.get(&key.path()).await?;
-            Ok(self.install(key, record).map(|()| *turn.note() = began))
+            let number = self.reads_begun.fetch_add(1, Ordering::SeqCst) + 1;
+            let record = self.store.metadata().get(&key.path()).await?;
+            Ok(self.install(key, record).map(|()| *last_read = number))
         };
-        self.timed(read).await?
+        self.store.timed(read).await?
     }
 
-    fn version(&self, key: &Key) -> Option<Version> {
-        Some(self.folders.read().get(&key.folder())?.get(key)?.record.version)
+    async fn reload_all(&self, keys: HashSet<Key>) -> Result<(), Error> {
+        let reloads = stream::iter(keys).map(|key| async move { self.reload(&key).await });
+        reloads.buffer_unordered(READS_AT_ONCE).try_collect().await
+    }
+
+    /// Reads again every record that differs from the store.
+    async fn reload_everything(&self) -> Result<(), Error> {
+        // A scan may be older than the cache, so it only tells which records to read again.
+        let scanned = self.store.timed(self.store.metadata().scan(ROOT)).await?;
+        let mut stale = self.cache.all_keys();
+        for (key, record) in scanned.into_iter().filter_map(|(path, record)| Some((Key::parse(&path)?, record))) {
+            if self.cache.version(&key) == Some(record.version) {
+                stale.remove(&key);
+            } else {
+                stale.insert(key);
+            }
+        }
+        self.reload_all(stale).await
     }
 
     fn install(&self, key: &Key, record: Option<Record>) -> Result<(), Error> {
-        if self.version(key) == record.as_ref().map(|record| record.version) {
-            return Ok(());
-        }
-        let (folder, json) = (key.folder(), record.as_ref().map(|record| record.value.clone()));
-        let old = if let Some(record) = record {
-            let value = key.decode(&record.value).map_err(|error| {
-                Error::new(ErrorKind::Metadata, format!("the metadata record {:?} cannot be read: {error}", key.path()))
-            })?;
-            self.folders.write().entry(folder).or_default().insert(key.clone(), Cached { record, value })
-        } else {
-            let mut folders = self.folders.write();
-            let old = folders.get_mut(&folder).and_then(|keys| keys.remove(key));
-            if folders.get(&folder).is_some_and(BTreeMap::is_empty) {
-                folders.remove(&folder);
-            }
-            old
-        };
-        if let Some(listener) = self.listener.get().filter(|_| old.map(|old| old.record.value) != json) {
+        if self.cache.set(key, record)?
+            && let Some(listener) = self.listener.get()
+        {
             listener(key);
         }
         Ok(())
     }
-
-    /// Bounds a call to the store.
-    pub(crate) async fn timed<T>(&self, call: impl Future<Output = Result<T, metadata::Error>>) -> Result<T, Error> {
-        match tokio::time::timeout(self.timeout, call).await {
-            Ok(outcome) => Ok(outcome?),
-            Err(_) => Err(Error::unavailable(format!("the metadata store did not answer within {:?}", self.timeout))),
-        }
-    }
-}
-
-fn encode(key: &Key, value: &impl serde::Serialize) -> Result<Bytes, Error> {
-    let refusal = |reason| Error::precondition(format!("{:?} cannot be stored: {reason}", key.path()));
-    let json = serde_json::to_vec(value).map_err(|error| refusal(error.to_string()))?;
-    if json.len() > RECORD_BYTES_MAX {
-        return Err(refusal(format!("it would take {} bytes, and the limit is {RECORD_BYTES_MAX}", json.len())));
-    }
-    // A record that could not be read back would keep every broker from starting.
-    key.decode(&json).map_err(|error| refusal(error.to_string()))?;
-    Ok(json.into_boxed_slice().into())
 }

@@ -58,8 +58,10 @@ async fn a_write_whose_reply_is_lost_still_succeeds() {
 async fn a_write_goes_on_when_its_caller_gives_up() {
     let rig = Rig::new(&[]);
     let node = rig.standalone().await;
-    let (test, topic) = (namespace(&node, 1).await, name("t"));
-    let (gate, begun) = (node.faults.writes.write().await, node.faults.writes_begun.load(SeqCst));
+    let test = namespace(&node, 1).await;
+    let topic = name("t");
+    let gate = node.faults.writes.write().await;
+    let begun = node.faults.writes_begun.load(SeqCst);
     tokio::select! {
         _ = node.create_topic(&topic, Default::default()) => panic!("the write was held up"),
         () = eventually("the write begins", async || node.faults.writes_begun.load(SeqCst) > begun) => {}
@@ -104,7 +106,8 @@ async fn a_topic_that_slips_in_keeps_its_namespace() {
     let rig = Rig::new(&[]);
     let [deleter, creator] = rig.pair().await;
     let test = namespace(&deleter, 1).await;
-    let (gate, begun) = (deleter.faults.writes.write().await, deleter.faults.writes_begun.load(SeqCst));
+    let gate = deleter.faults.writes.write().await;
+    let begun = deleter.faults.writes_begun.load(SeqCst);
     let slip_in = async {
         eventually("the deletion has seen no topic", async || deleter.faults.writes_begun.load(SeqCst) > begun).await;
         creator.create_topic(&name("t"), Default::default()).await.unwrap();
@@ -167,7 +170,7 @@ async fn a_policy_reaches_a_topic_that_another_broker_has_loaded() {
 #[tokio::test]
 async fn a_grant_holds_on_a_broker_that_has_not_heard_of_it_and_covers_partitions() {
     let mut rig = Rig::new(&[("authenticationEnabled", "true"), ("authorizationEnabled", "true")]);
-    rig.deaf = true;
+    rig.misses_changes = true;
     let [first, second] = rig.pair().await;
     namespace(&first, 1).await;
     first.create_partitioned_topic(&name("t"), 2, Default::default()).await.unwrap();

@@ -28,7 +28,8 @@ async fn pair_with_topic(rig: &Rig) -> (Node, Node, topic::Topic) {
 #[tokio::test]
 async fn a_standalone_lookup_keeps_the_client_on_its_address_and_honours_listeners() {
     let rig = Rig::new(&[("advertisedListeners", "outside:pulsar://example.com:1")]);
-    let (node, topic) = (rig.standalone().await, name("t"));
+    let node = rig.standalone().await;
+    let topic = name("t");
     assert_eq!(refusal(node.lookup(&topic, false, None).await), Some(ErrorKind::NotFound));
     let test = namespace(&node, 1).await;
     let lookup = node.lookup(&topic, false, None).await.unwrap();
@@ -59,7 +60,8 @@ async fn a_burst_of_lookups_deals_the_bundles_out_evenly() {
 #[tokio::test]
 async fn brokers_that_are_all_told_to_take_a_bundle_agree_on_one() {
     let rig = Rig::new(&[]);
-    let (nodes, topic) = (rig.pair().await, name("t"));
+    let nodes = rig.pair().await;
+    let topic = name("t");
     namespace(&nodes[0], 1).await;
     let lookups = join_all(nodes.iter().map(|node| node.lookup(&topic, true, None))).await;
     assert_eq!(lookups[0], lookups[1]);
@@ -100,7 +102,8 @@ async fn a_broker_that_loses_its_session_stops_serving_at_once_and_joins_again()
 #[tokio::test]
 async fn a_lookup_waits_for_the_successor_of_a_dead_owner() {
     let rig = Rig::new(&[]);
-    let ([mut dead, other], topic) = (rig.pair().await, name("t"));
+    let [mut dead, other] = rig.pair().await;
+    let topic = name("t");
     namespace(&dead, 1).await;
     dead.claim(&topic, true).await.unwrap();
     // The other broker must have reached it once.
@@ -167,7 +170,8 @@ async fn a_splitter_that_loses_its_lock_cannot_cut_the_bundle_under_its_successo
         async |count| eventually("a write", async || old.faults.writes_begun.load(SeqCst) == begun + count).await;
 
     let gate = old.faults.writes.write().await;
-    let (splitter, bundle) = (old.cluster.clone(), whole());
+    let splitter = old.cluster.clone();
+    let bundle = whole();
     let split = tokio::spawn(async move { splitter.split_bundle(&bundle, &[], true).await });
     writes(1).await;
     // The lock is fair, so exactly the write of the mark gets through.

@@ -21,7 +21,7 @@ pub(crate) struct Rig {
     pub(crate) locks: InProcess,
     pub(crate) settings: Settings,
     /// Brokers that start from now on hear of no change to the catalog.
-    pub(crate) deaf: bool,
+    pub(crate) misses_changes: bool,
     pub(crate) folder: tempfile::TempDir,
 }
 
@@ -29,13 +29,15 @@ pub(crate) struct Node {
     pub(crate) cluster: Cluster,
     pub(crate) faults: Arc<Faults>,
     pub(crate) storage: Storage,
-    /// Other brokers knock here.
+    /// Other brokers probe this port to see that the broker is alive.
     pub(crate) port: Option<TcpListener>,
 }
 
 #[derive(Default)]
 pub(crate) struct Faults {
-    deaf: bool,
+    misses_changes: bool,
+    /// The locks that writes can require, as they can in ZooKeeper.
+    locks: Option<InProcess>,
     /// The next write to the catalog is applied, and its reply is lost.
     pub(crate) lose_reply: AtomicBool,
     /// Writes to the catalog fail once this many more have been made, if it is not 0.
@@ -43,6 +45,7 @@ pub(crate) struct Faults {
     /// Writes to the catalog wait while a test holds this.
     pub(crate) writes: RwLock<()>,
     pub(crate) writes_begun: AtomicUsize,
+    pub(crate) writes_ended: AtomicUsize,
     /// Releases of locks wait while a test holds this.
     pub(crate) releases: RwLock<()>,
 }
@@ -72,7 +75,7 @@ impl Rig {
             metadata: Memory::new(),
             locks: InProcess::new(1),
             settings,
-            deaf: false,
+            misses_changes: false,
             folder: tempfile::tempdir().unwrap(),
         }
     }
@@ -92,8 +95,14 @@ impl Rig {
     }
 
     pub(crate) async fn start(&self, clustered: bool) -> Result<Node, Error> {
-        let (budget, faults) = (Budget::new(64 << 20), Arc::new(Faults { deaf: self.deaf, ..Faults::default() }));
-        let (options, store) = (storage::Options::new(budget.clone()), Arc::new(self.metadata.clone()));
+        let budget = Budget::new(64 << 20);
+        let faults = Arc::new(Faults {
+            misses_changes: self.misses_changes,
+            locks: Some(self.locks.clone()),
+            ..Faults::default()
+        });
+        let options = storage::Options::new(budget.clone());
+        let store = Arc::new(self.metadata.clone());
         let storage = match clustered {
             true => Storage::on_object_store(&format!("file://{}", self.folder.path().display()), store, options).await,
             false => Storage::on_disk(self.folder.path(), store, options).await,
@@ -151,15 +160,28 @@ impl Metadata for Faulty<Memory> {
         drop(self.1.writes.read().await);
         // Lets racing callers interleave, as a real store would.
         tokio::task::yield_now().await;
+        let outcome = self.apply(transaction).await;
+        self.1.writes_ended.fetch_add(1, SeqCst);
+        outcome
+    }
+
+    async fn watch(&self, folder: &str) -> Result<Watch, metadata::Error> {
+        self.0.watch(if self.1.misses_changes && folder == "catalog" { "nowhere" } else { folder }).await
+    }
+}
+
+impl Faulty<Memory> {
+    async fn apply(&self, transaction: Transaction) -> Result<Vec<Option<Version>>, metadata::Error> {
+        if let (Some(id), Some(locks)) = (transaction.required_lock(), &self.1.locks)
+            && locks.list("bundles").await.unwrap().iter().all(|(_, holder)| u128::from(holder.token.0) != id)
+        {
+            return Err(metadata::Error::LockLost);
+        }
         if self.1.fail_after.fetch_update(SeqCst, SeqCst, |left| (left > 1).then(|| left - 1)) == Err(1) {
             return Err(metadata::Error::Unavailable("switched off".into()));
         }
         let versions = self.0.commit(transaction).await?;
         if self.1.lose_reply.swap(false, SeqCst) { Err(metadata::Error::Unknown("lost".into())) } else { Ok(versions) }
-    }
-
-    async fn watch(&self, folder: &str) -> Result<Watch, metadata::Error> {
-        self.0.watch(if self.1.deaf && folder == "catalog" { "nowhere" } else { folder }).await
     }
 }
 
@@ -192,6 +214,10 @@ impl Lock for Faulty<Arc<dyn Lock>> {
         self.0.is_held()
     }
 
+    fn id(&self) -> Option<u128> {
+        Some(self.token().0.into())
+    }
+
     async fn expired(&self) {
         self.0.expired().await;
     }
@@ -208,7 +234,8 @@ pub(crate) fn name(text: &str) -> TopicName {
 
 /// Creates `public/test`, where [`name`] points.
 pub(crate) async fn namespace(cluster: &Cluster, bundles: u32) -> NamespaceName {
-    let (name, mut namespace) = (name("t").namespace().clone(), cluster.new_namespace());
+    let name = name("t").namespace().clone();
+    let mut namespace = cluster.new_namespace();
     namespace.bundles = Bundles::even(bundles).unwrap();
     cluster.create_namespace(&name, namespace).await.unwrap();
     name
@@ -221,10 +248,12 @@ pub(crate) fn whole() -> BundleName {
 
 /// The topic, created if need be, from whichever broker serves it, and that broker's index.
 pub(crate) async fn open(nodes: &[Node], name: &TopicName) -> (usize, Topic) {
-    let (mut at, mut authoritative) = (0, false);
+    let mut at = 0;
+    let mut authoritative = false;
     while let Err(error) = nodes[at].claim(name, authoritative).await {
         let owner = error.owner().unwrap_or_else(|| panic!("{error}"));
-        (at, authoritative) = (nodes.iter().position(|node| node.broker().addresses == *owner).unwrap(), true);
+        at = nodes.iter().position(|node| node.broker().addresses == *owner).unwrap();
+        authoritative = true;
     }
     (at, nodes[at].topic(name, true).await.unwrap())
 }

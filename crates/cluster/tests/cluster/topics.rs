@@ -150,9 +150,11 @@ async fn a_topic_that_cannot_be_loaded_can_be_deleted_by_force() {
 async fn a_load_in_the_midst_of_a_deletion_leaves_no_log_without_a_record() {
     let rig = Rig::new(&[]);
     let node = rig.standalone().await;
-    let (test, name) = (namespace(&node, 1).await, name("t"));
+    let test = namespace(&node, 1).await;
+    let name = name("t");
     node.topic(&name, true).await.unwrap();
-    let (gate, begun) = (node.faults.writes.write().await, node.faults.writes_begun.load(SeqCst));
+    let gate = node.faults.writes.write().await;
+    let begun = node.faults.writes_begun.load(SeqCst);
     let load = async {
         eventually("only the record is left", async || node.faults.writes_begun.load(SeqCst) > begun).await;
         let mut load = Box::pin(node.topic(&name, false));
@@ -168,7 +170,7 @@ async fn a_load_in_the_midst_of_a_deletion_leaves_no_log_without_a_record() {
 #[tokio::test]
 async fn a_broker_that_has_not_heard_of_a_deletion_or_a_split_is_not_misled() {
     let mut rig = Rig::new(&[]);
-    rig.deaf = true;
+    rig.misses_changes = true;
     let [first, second] = rig.pair().await;
     namespace(&first, 1).await;
     first.claim(&name("t"), true).await.unwrap();
@@ -231,4 +233,46 @@ async fn after_a_restart_an_inactive_topic_goes_though_nobody_asks_for_it() {
     node.update_namespace(&test, set).await.unwrap();
     eventually("the idle topic goes", async || node.topics(&test).await.unwrap() == [name("kept")]).await;
     assert!(node.loaded_topic(&name("kept")).is_some());
+}
+
+#[tokio::test]
+async fn a_watcher_of_a_missing_namespace_sees_its_topics_once_they_come() {
+    let rig = Rig::new(&[]);
+    let [first, second] = rig.pair().await;
+    let (listed, mut watch) = second.watch_topics(name("t").namespace()).await.unwrap();
+    assert_eq!(listed, []);
+    namespace(&first, 1).await;
+    first.create_topic(&name("t"), Default::default()).await.unwrap();
+    assert_eq!(soon(watch.next()).await.added, [name("t")]);
+}
+
+#[tokio::test]
+async fn watchers_of_one_namespace_share_its_list() {
+    let rig = Rig::new(&[]);
+    let node = rig.standalone().await;
+    let test = namespace(&node, 1).await;
+    let (_, mut first) = node.watch_topics(&test).await.unwrap();
+    let (_, mut second) = node.watch_topics(&test).await.unwrap();
+    node.create_topic(&name("t"), Default::default()).await.unwrap();
+    assert_eq!(soon(first.next()).await, soon(second.next()).await);
+    assert!(std::ptr::eq(first.topics(), second.topics()));
+}
+
+#[tokio::test]
+async fn a_cluster_holds_a_million_topics_and_partitions_and_no_more() {
+    let rig = Rig::new(&[]);
+    let node = rig.standalone().await;
+    namespace(&node, 1).await;
+    // The partitions are non-persistent, so that nothing looks for their logs in the background.
+    let topic = |n: u32| format!("non-persistent://public/test/{n}").parse().unwrap();
+    for n in 0..99 {
+        node.create_partitioned_topic(&topic(n), 10_000, Default::default()).await.unwrap();
+    }
+    // There are also the cluster, the tenant and two namespaces.
+    node.create_partitioned_topic(&topic(99), 9_996, Default::default()).await.unwrap();
+    let refused = node.partitions(&name("t"), true).await.unwrap_err();
+    assert!(refused.kind() == ErrorKind::Precondition && refused.to_string().contains("1000000"), "{refused}");
+    assert_eq!(refusal(node.grow_partitions(&topic(99), 9_997).await), Some(ErrorKind::Precondition));
+    node.delete_partitioned_topic(&topic(0), true).await.unwrap();
+    assert_eq!(node.partitions(&name("t"), true).await, Ok(0));
 }
