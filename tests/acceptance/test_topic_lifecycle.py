@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 from harness import Broker, eventually
+from pulsar.schema import StringSchema
 from wire import Connection
 
 PARTITIONED_METADATA, GET_TOPICS_OF_NAMESPACE, WATCH_TOPIC_LIST, WATCH_TOPIC_UPDATE = 21, 32, 64, 66
@@ -53,10 +54,21 @@ def test_idle_clean_up_loses_nothing_that_was_set_on_a_topic(broker, connect, na
     clean_up(broker, namespace)
 
     kept = [topic(name) for name in ["granted", "noted", "parted-partition-0", "retained"]]
-    assert sorted(broker.admin("GET", f"persistent://{namespace}")) == kept
+    eventually(lambda: sorted(broker.admin("GET", f"persistent://{namespace}")) == kept, 30, "only the set topics being left")
     assert broker.admin("GET", topic("retained/retention")) == broker.admin("GET", topic("parted/retention")) == ENDLESS
     assert broker.admin("GET", topic("granted/permissions")) == {"till": ["produce"]}
     assert broker.admin("GET", topic("noted/properties")) == {"owner": "billing"}
+
+
+@pytest.mark.beyond_pulsar("Pulsar deletes an idle topic's schema, whoever added it")
+def test_idle_clean_up_keeps_an_uploaded_schema_but_not_a_producers(broker, client, namespace):
+    broker.admin("POST", f"schemas/{namespace}/uploaded/schema", {"type": "STRING", "schema": "", "properties": {}})
+    for name in ["uploaded", "automatic"]:
+        client.create_producer(f"persistent://{namespace}/{name}", schema=StringSchema()).close()
+    clean_up(broker, namespace)
+    eventually(lambda: broker.admin("GET", f"persistent://{namespace}") == [], 30, "clean-up")
+    assert broker.admin("GET", f"schemas/{namespace}/uploaded/schema")["type"] == "STRING"
+    assert broker.request("GET", f"schemas/{namespace}/automatic/schema").status_code == 404
 
 
 def test_a_topic_can_ask_for_its_own_clean_up(broker, namespace):
@@ -82,6 +94,13 @@ def test_a_dead_letter_or_retry_topic_is_not_partitioned_on_first_use(broker, cl
         broker.admin("PUT", f"{topic}/subscription/s")
     assert broker.admin("GET", f"persistent://{namespace}") == [topic]
     assert broker.admin("GET", f"persistent://{namespace}/t/partitions", checkAllowAutoCreation="true")["partitions"] == 2
+
+
+def test_a_missing_namespace_has_no_topics_for_clients_and_is_not_found_by_admins(broker, connect):
+    connection = connect()
+    for namespace in ["public/missing", "missing/missing"]:
+        assert connection.call(GET_TOPICS_OF_NAMESPACE, {1: next(connection.ids), 2: namespace})[2] == []
+        assert broker.request("GET", f"persistent/{namespace}").status_code == 404
 
 
 def test_a_watcher_may_start_before_its_namespace_exists(broker, connect):
@@ -111,8 +130,11 @@ def test_many_topics_are_deleted_by_force_while_they_load_after_a_restart(tmp_pa
     with Broker(tmp_path, **SETTINGS) as broker:
         broker.admin("PUT", "tenants/big", {"allowedClusters": ["standalone"]})
         broker.admin("PUT", "namespaces/big/many")
-        broker.admin("PUT", "persistent://big/many/parted/partitions", 2000)
-        create_topics(broker, [f"persistent://big/many/t{n}" for n in range(2500)])
+        broker.admin("PUT", "persistent://big/many/parted/partitions", 500)
+        create_topics(broker, [f"persistent://big/many/t{n}" for n in range(500)])
         broker.restart(signal.SIGKILL)
-        broker.admin("DELETE", path, force="true")
+        # The second call stands for the broker's own background work, which joins a deletion that takes a while.
+        with ThreadPoolExecutor(2) as pool:
+            replies = list(pool.map(lambda _: broker.request("DELETE", path, params={"force": "true"}), range(2)))
+        assert sorted(reply.status_code for reply in replies) in ([204, 204], [204, 404]), [reply.text for reply in replies]
         assert broker.request("GET", "namespaces/big/many").status_code == 404

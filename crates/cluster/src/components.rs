@@ -204,6 +204,7 @@ impl Components {
         spawn_until(&stop, eraser.clean_up(idle_topics));
         stop_on_error.disarm();
 
+        let schemas = schema::Registry::new(metadata).with_budget(budget.clone());
         Ok(Self {
             budget,
             bundles,
@@ -220,7 +221,7 @@ impl Components {
             policies,
             rights,
             router,
-            schemas: schema::Registry::new(metadata),
+            schemas,
             settings,
             stop,
             storage,

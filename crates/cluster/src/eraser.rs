@@ -117,7 +117,7 @@ impl Eraser {
         let remove_record = async {
             let conditions = fenced(loaded.generation(), record.unchanged())?;
             if !shares_schemas(&self.catalog, name).await? {
-                self.catalog.schemas_under(conditions).purge(name).await?;
+                self.catalog.schemas_under(conditions).purge_unless_uploaded(name).await?;
             }
             let conditions = fenced(loaded.generation(), Conditions::default())?;
             if self.catalog.swap(name, Some(&record), None, conditions).await? { Ok(()) } else { Err(configured()) }
