@@ -3,6 +3,7 @@
 mod allowance;
 mod copy;
 mod error;
+mod scratch;
 mod select;
 mod sorter;
 mod source;

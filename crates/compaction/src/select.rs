@@ -10,6 +10,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
 use entry::{Chunk, Flags, Record};
+use protocol::entry::{KeyRef, visit_keys};
 
 use crate::error::Result;
 use crate::repeat;
@@ -117,20 +118,23 @@ impl Selection {
 
     pub(crate) fn learn(&mut self, slice: &Slice) -> Result<()> {
         for (record, entry) in slice.entries().filter(|(record, _)| !record.flags.contains(Flags::MARKER)) {
-            let offset = record.offset;
-            let Ok(Some(messages)) = protocol::entry::keys(entry, self.rules.batch_bytes_max) else {
-                self.kept.push(Place { offset, index: 0, live: 0 }.to_row())?;
-                continue;
-            };
-            let live = messages.iter().filter(|message| !message.compacted_out).count() as u32;
-            for (index, message) in (0..).zip(messages).filter(|(_, message)| !message.compacted_out) {
-                self.learn_message(record, Place { offset, index, live }, message.key.as_deref(), message.tombstone)?;
+            let mut outcome = Ok(());
+            let visited = visit_keys(entry, self.rules.batch_bytes_max, |message| {
+                if outcome.is_ok() {
+                    outcome = self.learn_message(record, &message);
+                }
+            });
+            outcome?;
+            if visited != Ok(true) {
+                self.kept.push(Place { offset: record.offset, index: 0, live: 0 }.to_row())?;
             }
         }
         Ok(())
     }
 
-    fn learn_message(&mut self, record: &Record, place: Place, key: Option<&[u8]>, tombstone: bool) -> Result<()> {
+    fn learn_message(&mut self, record: &Record, message: &KeyRef) -> Result<()> {
+        let KeyRef { index, live, key, tombstone, .. } = *message;
+        let place = Place { offset: record.offset, index, live };
         self.messages += 1;
         let Some(key) = key else {
             return if self.rules.retain_null_key { self.kept.push(place.to_row()) } else { Ok(()) };

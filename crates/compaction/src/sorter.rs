@@ -6,15 +6,13 @@
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
-use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::repeat;
+use crate::scratch::ScratchFile;
 
 /// How many rows one step of work deals with.
 pub(crate) const STEP_ROWS: usize = 1 << 16;
@@ -101,7 +99,7 @@ impl<const WORDS: usize> Sorter<WORDS> {
             None => self.file.insert(Arc::new(ScratchFile::create(&self.dir)?)),
         };
         let words: Vec<[u8; 8]> = rows.as_flattened().iter().map(|word| word.to_le_bytes()).collect();
-        file.file.write_all_at(words.as_flattened(), self.file_bytes).map_err(|cause| error(&file.dir, &cause))?;
+        file.write(self.file_bytes, words.as_flattened())?;
         self.file_bytes += size_of_val(rows) as u64;
         Ok(())
     }
@@ -138,22 +136,6 @@ impl<const WORDS: usize> Sorter<WORDS> {
     }
 }
 
-/// It has no name, so it is gone once it is closed, even after a crash.
-struct ScratchFile {
-    file: File,
-    dir: PathBuf,
-}
-
-impl ScratchFile {
-    fn create(dir: &Path) -> Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(dir).map_err(|cause| error(dir, &cause))?, dir: dir.into() })
-    }
-}
-
-fn error(dir: &Path, cause: &io::Error) -> Error {
-    Error::Scratch { dir: dir.display().to_string(), cause: cause.to_string() }
-}
-
 /// One sorted run.
 enum Input<const WORDS: usize> {
     Memory(std::vec::IntoIter<Row<WORDS>>),
@@ -170,7 +152,7 @@ impl<const WORDS: usize> Input<WORDS> {
                 if *at == buffer.len() {
                     let piece_bytes = (IO_BYTES - IO_BYTES % row_bytes) as u64;
                     buffer.resize(piece_bytes.min(unread.end - unread.start) as usize, 0);
-                    file.file.read_exact_at(buffer, unread.start).map_err(|cause| error(&file.dir, &cause))?;
+                    file.read(unread.start, buffer)?;
                     unread.start += buffer.len() as u64;
                     *at = 0;
                 }

@@ -9,9 +9,6 @@ use storage::{Error, Log, Reader};
 
 use crate::allowance::Allowance;
 
-/// What each message of a batch takes while the batch is looked into.
-const MESSAGE_WORK_BYTES: usize = 96;
-
 /// The old copy below `from`, and the log from there to `horizon`.
 #[derive(Debug)]
 pub(crate) struct Source {
@@ -44,7 +41,7 @@ impl Slice {
     }
 }
 
-/// A batch is held decompressed, then thinned, and then compressed again. Any entry is copied twice on its way out.
+/// A batch is held both decompressed and thinned, with a flag for each message. Any entry is copied twice on its way out.
 fn work_bytes(record: &Record, entry: &[u8], batch_bytes_max: usize) -> usize {
     let copies = 2 * entry.len();
     if !record.flags.contains(Flags::BATCH) {
@@ -53,7 +50,7 @@ fn work_bytes(record: &Record, entry: &[u8], batch_bytes_max: usize) -> usize {
     let metadata = protocol::entry::split(entry).ok().and_then(|(metadata, _)| Metadata::read(metadata).ok());
     let stated = metadata.filter(|metadata| metadata.compression != 0).and_then(|metadata| metadata.uncompressed_size);
     let decompressed = stated.map_or(0, |bytes| (bytes as usize).min(batch_bytes_max));
-    copies + 3 * decompressed + record.messages as usize * MESSAGE_WORK_BYTES
+    copies + 2 * decompressed + record.messages as usize
 }
 
 impl Source {
