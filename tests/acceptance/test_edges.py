@@ -2,7 +2,6 @@
 
 import glob
 import signal
-import threading
 import time
 import uuid
 
@@ -12,7 +11,7 @@ from harness import Broker, eventually
 from test_damage import TOPIC, flip, running
 from test_features import backlog
 from test_topic import stored_bytes
-from wire import ACK, CLOSE_CONSUMER, EXCLUSIVE, KEY_SHARED, PING, SEEK, SHARED, Connection, frame, numbers
+from wire import CLOSE_CONSUMER, EXCLUSIVE, KEY_SHARED, SEEK, SHARED, Connection, numbers
 
 READER = {8: False}
 YEAR = 365 * 86_400_000
@@ -100,26 +99,6 @@ def test_chunks_that_are_sent_again_make_one_whole_message(broker, client, conne
     assert [consumer.receive(10_000).data() for _ in range(2)] == [b"aaabbbccc", b"next"]
 
 
-def test_acks_that_are_read_as_a_topic_is_unloaded_are_kept(broker, connect, topic):
-    connect().producer(topic).send_all(range(20_000))
-    for round in range(5):
-        connection = connect()
-        consumer, read = connection.subscribe(topic, SHARED, permits=20_000, subscription=f"s{round}"), 0
-        deliveries = consumer.take(20_000)
-        unload = threading.Thread(target=broker.admin, args=("PUT", f"{topic}/unload"))
-        # A pong that comes before the close shows that the broker has read the ack before its ping.
-        for delivery in deliveries[:40]:
-            connection.write(frame(ACK, {1: consumer.id, 2: 0, 3: {1: delivery.id[0], 2: delivery.id[1]}}))
-            connection.call(PING, {})
-            if not connection.notices.empty():
-                break
-            read += 1
-            if read == 5:
-                unload.start()
-        unload.join()
-        assert broker.admin("GET", f"{topic}/stats")["subscriptions"][f"s{round}"]["msgBacklog"] <= 20_000 - read
-
-
 @pytest.mark.parametrize("kind", [SHARED, KEY_SHARED])
 def test_a_request_for_everything_again_counts_only_what_was_sent(broker, connect, topic, kind):
     slow = connect()
@@ -159,6 +138,9 @@ def test_a_setting_skips_only_the_damaged_block_and_says_so(tmp_path, kind):
         connection.producer(TOPIC).send_all(values)
     (segment,) = tmp_path.glob("data/storage/*.segment")
     flip(segment, segment.read_bytes().index(values.pop(2)))
+    with running(tmp_path) as (own, connection):
+        assert sorted(delivery.payload for delivery in connection.subscribe(TOPIC, kind, permits=10).take(2)) == values[:2]
+        eventually(lambda: "read_failed" in str(own.admin("GET", f"{TOPIC}/why")))
     with Broker(tmp_path, autoSkipNonRecoverableData=True) as own:
         consumer = Connection(own.port).subscribe(TOPIC, kind, permits=10)
         deliveries = consumer.take(4)

@@ -54,19 +54,21 @@ impl Access {
     }
 
     /// Looks only at names and grants, so that a refusal says nothing of what exists.
-    pub(crate) async fn check(&self, rule: Rule, head: &Head) -> Result<()> {
+    /// Gives the caller's role, unless the route is open to callers who have none.
+    pub(crate) async fn check(&self, rule: Rule, head: &Head) -> Result<Option<Arc<str>>> {
         if rule == Rule::Open || (rule == Rule::Metrics && !self.cluster.settings().authenticate_metrics_endpoint) {
-            return Ok(());
+            return Ok(None);
         }
         let role = self.authenticate(&head.parts.headers, &head.connection.peer).await?;
-        match rule {
+        let outcome = match rule {
             Rule::Open | Rule::Metrics | Rule::Anyone => self.require(&role, Operation::Anyone).await,
             Rule::SuperUser => self.require(&role, Operation::SuperUser).await,
             Rule::TenantAdmin => self.require(&role, Operation::Administer(&head.tenant()?)).await,
             Rule::Lookup if head.has("topic") => self.require(&role, Operation::Lookup(&head.topic_name()?)).await,
             Rule::Lookup => self.require(&role, Operation::ListTopics(&head.namespace()?)).await,
             Rule::Consume => self.check_consumer(&role, head).await,
-        }
+        };
+        outcome.map(|()| Some(role))
     }
 
     async fn check_consumer(&self, role: &str, head: &Head) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use auth::Operation;
 use cluster::{Addresses, Cluster};
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -20,6 +21,7 @@ pub(crate) struct Call(Arc<Contents>);
 
 pub(crate) struct Contents {
     head: Head,
+    role: Option<Arc<str>>,
     pub(crate) body: Body,
     pub(crate) cluster: Cluster,
     pub(crate) memory: ReplyMemory,
@@ -27,8 +29,13 @@ pub(crate) struct Contents {
 }
 
 impl Call {
-    pub(crate) fn new(head: Head, body: Body, cluster: Cluster, memory: ReplyMemory) -> Self {
-        Self(Arc::new(Contents { head, body, cluster, memory, peers: Peers::default() }))
+    pub(crate) fn new(head: Head, role: Option<Arc<str>>, body: Body, cluster: Cluster, memory: ReplyMemory) -> Self {
+        Self(Arc::new(Contents { head, role, body, cluster, memory, peers: Peers::default() }))
+    }
+
+    /// Whether the caller also has a right that its route does not require.
+    pub(crate) fn may(&self, operation: Operation<'_>) -> bool {
+        self.role.as_ref().is_some_and(|role| self.cluster.allows(role, operation))
     }
 
     /// A reply with the JSON of `value`, or with no body if that is null. Its memory is reserved before it is written.

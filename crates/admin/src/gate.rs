@@ -63,7 +63,7 @@ impl Gate {
     }
 
     async fn serve(&self, route: &Route, head: Head, body: axum::body::Body) -> Result<Response> {
-        self.access.check(route.rule, &head).await?;
+        let role = self.access.check(route.rule, &head).await?;
         let permit = self.requests.clone().try_acquire_owned().map_err(|_| {
             Refusal::new(
                 StatusCode::TOO_MANY_REQUESTS,
@@ -78,7 +78,7 @@ impl Gate {
             Body::receive(body, &self.cluster.settings(), &self.pools).await?
         };
         let pool = if route.rule == Rule::Metrics { &self.pools.scrapes } else { &self.pools.replies };
-        let call = Call::new(head, body, self.cluster.clone(), self.pools.open(pool));
+        let call = Call::new(head, role, body, self.cluster.clone(), self.pools.open(pool));
         let running =
             async { if only_reads { run_read(route, &call).await } else { run_change(route, &call, permit).await } };
         let late = |_| {

@@ -23,7 +23,8 @@ struct Bench {
 
 impl Bench {
     async fn new() -> Self {
-        let (folder, budget) = (tempfile::tempdir().unwrap(), Budget::new(64 << 20));
+        let folder = tempfile::tempdir().unwrap();
+        let budget = Budget::new(64 << 20);
         let metadata = Arc::new(metadata::Memory::new());
         let storage = Storage::on_disk(folder.path(), metadata, Options::new(budget.clone())).await.unwrap();
         Self { storage, budget, lease: Arc::new(AtomicBool::new(true)), _folder: folder }
@@ -32,7 +33,8 @@ impl Bench {
     async fn load(&self, token: u64) -> Topic {
         let name = TopicName::parse("orders").unwrap();
         let log = self.storage.open(&name, token, true).await.unwrap().unwrap();
-        let (mut setup, lease) = (Setup::new(name, log, Arc::default(), self.budget.clone()), self.lease.clone());
+        let mut setup = Setup::new(name, log, Arc::default(), self.budget.clone());
+        let lease = self.lease.clone();
         setup.lease = Box::new(move || lease.load(SeqCst));
         Topic::start(setup)
     }
@@ -73,7 +75,8 @@ impl Peer {
     async fn consumer(&mut self, topic: &Topic, permits: u32) -> Consumer {
         let mut request = ConsumerRequest::new(1, 1, "s".into(), Kind::Shared);
         request.initial_position = Position::Earliest;
-        let (consumer, mut batch) = (topic.attach_consumer(&self.client, request), Batch::default());
+        let consumer = topic.attach_consumer(&self.client, request);
+        let mut batch = Batch::default();
         assert!(matches!(self.next().await, Command::Success(_)));
         batch.flow(&consumer, permits);
         topic.submit(batch, self.budget.charge(0));
@@ -91,8 +94,11 @@ impl Peer {
 #[tokio::test]
 async fn nothing_is_delivered_while_the_lease_has_lapsed_and_no_nudge_is_needed_after() {
     let bench = Bench::new().await;
-    let (topic, mut writer, mut reader) = (bench.load(1).await, bench.peer(), bench.peer());
-    let (producer, _consumer) = (writer.producer(&topic).await, reader.consumer(&topic, 10).await);
+    let topic = bench.load(1).await;
+    let mut writer = bench.peer();
+    let mut reader = bench.peer();
+    let producer = writer.producer(&topic).await;
+    let _consumer = reader.consumer(&topic, 10).await;
     bench.lease.store(false, SeqCst);
     writer.publish(&producer, 1, b"entry");
     assert!(matches!(writer.next().await, Command::SendReceipt(_)));
@@ -105,7 +111,8 @@ async fn nothing_is_delivered_while_the_lease_has_lapsed_and_no_nudge_is_needed_
 #[tokio::test]
 async fn a_close_sends_the_last_receipts_before_it_disconnects() {
     let bench = Bench::new().await;
-    let (topic, mut writer) = (bench.load(1).await, bench.peer());
+    let topic = bench.load(1).await;
+    let mut writer = bench.peer();
     let producer = writer.producer(&topic).await;
     writer.publish(&producer, 3, b"entry");
     topic.close().await.unwrap();
@@ -120,7 +127,8 @@ async fn a_close_sends_the_last_receipts_before_it_disconnects() {
 #[tokio::test]
 async fn a_request_to_a_closed_topic_is_told_to_try_again() {
     let bench = Bench::new().await;
-    let (topic, mut writer) = (bench.load(1).await, bench.peer());
+    let topic = bench.load(1).await;
+    let mut writer = bench.peer();
     topic.close().await.unwrap();
     let producer = topic.attach_producer(&writer.client, ProducerRequest::default());
     let Command::Error(error) = writer.next().await else { panic!("no error") };
@@ -131,7 +139,8 @@ async fn a_request_to_a_closed_topic_is_told_to_try_again() {
 #[tokio::test]
 async fn a_refused_deletion_leaves_the_topic_running() {
     let bench = Bench::new().await;
-    let (topic, mut writer) = (bench.load(1).await, bench.peer());
+    let topic = bench.load(1).await;
+    let mut writer = bench.peer();
     let producer = writer.producer(&topic).await;
     for deletion in [Deletion::IfUnused, Deletion::IfInactive] {
         assert!(matches!(topic.delete(deletion).await, Err(Error::InUse(_))));
@@ -147,8 +156,11 @@ async fn a_refused_deletion_leaves_the_topic_running() {
 async fn a_consumer_that_does_not_read_holds_a_bounded_queue_and_then_gets_everything_in_order() {
     const COUNT: u64 = 4000;
     let bench = Bench::new().await;
-    let (topic, mut writer, mut reader) = (bench.load(1).await, bench.peer(), bench.peer());
-    let (producer, _consumer) = (writer.producer(&topic).await, reader.consumer(&topic, u32::MAX).await);
+    let topic = bench.load(1).await;
+    let mut writer = bench.peer();
+    let mut reader = bench.peer();
+    let producer = writer.producer(&topic).await;
+    let _consumer = reader.consumer(&topic, u32::MAX).await;
     writer.publish(&producer, COUNT, &[7; 2000]);
     while !topic.why(None).await.unwrap().subscriptions[0].waits.iter().any(|wait| wait.reason == "socket_full") {
         tokio::task::yield_now().await;
@@ -158,4 +170,36 @@ async fn a_consumer_that_does_not_read_holds_a_bounded_queue_and_then_gets_every
         let Command::Message(message) = reader.next().await else { panic!("no message") };
         assert_eq!(message.message_id.entry_id, entry as i64);
     }
+}
+
+#[tokio::test]
+async fn acks_that_arrive_behind_a_close_are_kept() {
+    let bench = Bench::new().await;
+    let topic = bench.load(1).await;
+    let mut writer = bench.peer();
+    let mut reader = bench.peer();
+    let producer = writer.producer(&topic).await;
+    let consumer = reader.consumer(&topic, 10).await;
+    writer.publish(&producer, 3, b"entry");
+    let mut acks = Batch::default();
+    for _ in 0..2 {
+        let Command::Message(message) = reader.next().await else { panic!("no message") };
+        acks.ack(&consumer, (&message.message_id).into(), &[], false);
+    }
+    let (closed, ()) = tokio::join!(biased; topic.close(), async { topic.submit(acks, bench.budget.charge(0)) });
+    closed.unwrap();
+    assert_eq!(bench.load(2).await.stats().await.unwrap().subscriptions["s"].msg_backlog, 1);
+}
+
+#[tokio::test]
+async fn a_producer_whose_connection_is_not_read_is_named_with_the_cause() {
+    let bench = Bench::new().await;
+    let topic = bench.load(1).await;
+    let mut writer = bench.peer();
+    let _producer = writer.producer(&topic).await;
+    let pause = writer.client.outbox.pause_reading(topic::PauseCause::Memory);
+    let why = topic.why(None).await.unwrap();
+    assert!(why.producers.waits[0].reason == "memory" && why.to_string().contains("waits for memory"), "{why}");
+    drop(pause);
+    assert!(!topic.why(None).await.unwrap().producers.blocked);
 }

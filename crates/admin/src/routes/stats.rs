@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use auth::Operation;
 use futures::{StreamExt, stream};
 use names::TopicName;
 use serde::Serialize;
@@ -157,7 +158,9 @@ async fn backlog(call: Call, topic: Topic) -> Result {
 }
 
 async fn why(call: Call, topic: Topic) -> Result {
-    call.reply(call.memory.fetch(topic.why(call.optional_subscription()?.as_deref())).await?)
+    // A key is part of a message, so only a role that could consume the message is shown it.
+    let may_see = |subscription: &str| call.may(Operation::Consume(topic.name(), Some(subscription)));
+    call.reply(call.memory.fetch(topic.why_with_keys(call.optional_subscription()?.as_deref(), may_see)).await?)
 }
 
 fn join_whys(call: &Call, answers: Answers) -> Result {

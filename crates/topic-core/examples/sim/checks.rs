@@ -91,6 +91,7 @@ impl World {
         self.has_lease = true;
         self.pressure = Pressure::Low;
         self.core.log_mut().is_full = false;
+        self.step(|world| world.set_policies(|policies| policies.skip_damage = true));
         self.settle();
         for name in SUBSCRIPTIONS.into_iter().filter(|name| *name != "reader") {
             if self.accounts.get(name).is_some_and(|account| account.exists)

@@ -42,6 +42,10 @@ impl World {
             2..10 => self.has_lease = self.chance(0.85),
             10..20 => self.pressure = self.pick(&[Pressure::Low, Pressure::Low, Pressure::High, Pressure::Critical]),
             20..26 => self.core.log_mut().is_full = self.chance(0.15),
+            26..28 if self.is_lossy => {
+                let offset = self.core.visible_end().0.saturating_sub(self.random.random_range(0..20));
+                self.damaged.insert(offset);
+            }
             26..140 => {
                 let millis = self.pick(&[1, 1, 10, 10, 100, 1000, 1000, 5000]);
                 self.pass_time(millis);

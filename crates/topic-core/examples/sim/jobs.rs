@@ -53,16 +53,12 @@ impl World {
         let running = self.jobs.remove(place);
         self.note(format_args!("job ends, failed: {fails}: {:?}", running.job));
         let most = self.random.random_range(1..40);
-        let is_damage = self.policies.skip_damage && self.random.random_bool(0.3);
-        let error = |offset: u64| {
-            let damaged = is_damage.then_some(offset.saturating_sub(1)..offset + 2).into_iter().collect();
-            ReadError { cause: "the disk failed".into(), damaged }
-        };
+        let error = || ReadError { cause: "the disk failed".into(), damaged: Vec::new() };
         let durable = &self.core.log().durable;
         let done = match running.job.clone() {
             Job::Index(read) => {
                 let found = records(from(running.source(durable, read.from_copy), read.from), read.count.min(most));
-                let result = if fails { Err(error(read.from)) } else { Ok(found) };
+                let result = if fails { Err(error()) } else { Ok(found) };
                 Done::Index(read, result)
             }
             Job::Payloads(read) => {
@@ -73,10 +69,16 @@ impl World {
                 let data: Vec<u8> = span.iter().flat_map(|entry| entry.serial.to_le_bytes()).collect();
                 let run = Run::new(records(span, usize::MAX), data.into()).expect("entries rise");
                 let runs = (!run.records().is_empty()).then(|| Arc::new(run)).into_iter().collect();
-                let result = if fails { Err(error(asked[0])) } else { Ok(Payloads { asked, runs }) };
+                let damaged = asked.iter().filter(|offset| self.damaged.contains(offset));
+                let damaged: Vec<_> = damaged.map(|&offset| offset..offset + 1).collect();
+                let result = match damaged.is_empty() {
+                    true if !fails => Ok(Payloads { asked, runs }),
+                    false if self.policies.skip_damage => Err(ReadError { damaged, ..error() }),
+                    _ => Err(error()),
+                };
                 Done::Payloads(read, result)
             }
-            Job::Scan { id, from } if fails => Done::Scan(id, Err(error(from))),
+            Job::Scan { id, .. } if fails => Done::Scan(id, Err(error())),
             Job::Scan { id, from } => {
                 Done::Scan(id, Ok(records(running.history(durable).filter(|entry| entry.record.offset >= from), most)))
             }

@@ -221,3 +221,18 @@ fn a_producers_sequence_is_forgotten_only_when_it_has_been_gone_for_long_since_i
     world.wait(2 * HOUR);
     assert!(!is_known(&world));
 }
+
+#[test]
+fn producers_are_told_of_a_sync_that_takes_over_a_second() {
+    let mut world = World::new(0);
+    let producer = world.then(|world| world.attach_producer("p", |_| {}));
+    world.step(|world| world.publish(producer, [Some(Record::new(0))]));
+    let reasons = [500, 600].map(|millis| {
+        world.pass_time(millis);
+        world.step(|_| {});
+        world.core.producers().waits.iter().map(|wait| wait.reason).collect::<Vec<_>>()
+    });
+    assert_eq!(reasons, [vec![], vec![Reason::SlowSync]]);
+    world.settle();
+    assert_eq!(world.core.producers().waits, []);
+}

@@ -73,6 +73,8 @@ pub(crate) struct World {
     pub(crate) jobs: Vec<Running>,
     /// Whether a policy or damage has been allowed to drop unacked entries.
     pub(crate) is_lossy: bool,
+    /// Offsets whose payloads can never be read again.
+    pub(crate) damaged: BTreeSet<u64>,
     pub(crate) was_inactive: bool,
 
     next_id: u64,
@@ -102,6 +104,7 @@ impl World {
             has_more: false,
             jobs: Vec::new(),
             is_lossy: false,
+            damaged: BTreeSet::new(),
             was_inactive: false,
             next_id: 0,
             unanswered: BTreeMap::new(),

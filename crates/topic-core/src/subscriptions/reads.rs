@@ -178,7 +178,9 @@ impl<H: Host> Subscription<H> {
         let horizon = self.horizon(context);
         let from_copy = first < horizon;
         let range = first..if from_copy { horizon } else { u64::MAX };
-        let deliveries = queues().flatten().filter(|delivery| range.contains(&delivery.offset));
+        let is_needed =
+            |offset: u64| offset == first || (range.contains(&offset) && !self.progress.cursor().is_acked(offset));
+        let deliveries = queues().flatten().filter(|delivery| is_needed(delivery.offset));
         let mut wanted: Vec<_> = deliveries.map(|delivery| (delivery.offset, delivery.size)).collect();
         wanted.sort();
         wanted.dedup_by_key(|(offset, _)| *offset);

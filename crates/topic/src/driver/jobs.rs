@@ -22,9 +22,12 @@ use crate::reply::Reply;
 /// About what storage holds for a read besides what it gives back: whole blocks, and their indexes.
 const READ_OVERHEAD_BYTES: usize = 128 << 10;
 
+/// A read's room in the share for reads, and the same bytes in the whole budget.
+type ReadMemory = [Reservation; 2];
+
 pub(super) enum Finished {
     /// With the memory of its result, which is held until the core counts that.
-    Job(Box<Done<Broker>>, Option<Reservation>),
+    Job(Box<Done<Broker>>, Option<ReadMemory>),
     Placed(Box<(Placed, Result<Start, Refusal>, Reply)>),
 }
 
@@ -81,18 +84,27 @@ impl Reads {
         Finished::Job(Box::new(Done::Scan(id, result)), Some(memory))
     }
 
-    async fn reserve_records(&self, count: usize) -> Reservation {
-        self.budget.for_reads().reserve(count * size_of::<Record>() + READ_OVERHEAD_BYTES).await
+    async fn reserve_records(&self, count: usize) -> ReadMemory {
+        let bytes = count * size_of::<Record>() + READ_OVERHEAD_BYTES;
+        [self.budget.for_reads().reserve(bytes).await, self.budget.charge(bytes)]
     }
 
     async fn payloads(self, reader: Reader, read: PayloadRead) -> Finished {
         let (_, bytes) = within(&read.wanted, pressure(&self.budget).read_bytes());
-        let memory = self.budget.for_reads().reserve(bytes + READ_OVERHEAD_BYTES).await;
+        let share = self.budget.for_reads().reserve(bytes + READ_OVERHEAD_BYTES).await;
         let (count, bytes) = within(&read.wanted, bytes.min(pressure(&self.budget).read_bytes()));
-        let _charge = self.budget.charge(bytes);
-        let asked: Vec<u64> = read.wanted[..count].iter().map(|(offset, _)| *offset).collect();
-        let runs = reader.read(&asked).await;
-        let result = self.check(runs, &reader, asked[0]..asked[count - 1] + 1).await;
+        let memory = [share, self.budget.charge(bytes + READ_OVERHEAD_BYTES)];
+        let mut asked: Vec<u64> = read.wanted[..count].iter().map(|(offset, _)| *offset).collect();
+        let mut runs = reader.read(&asked).await;
+        // Damage holds up only the entries that are in it, so the ones before it are read on their own.
+        if runs.as_ref().is_err_and(storage::Error::is_damage)
+            && let Ok(damaged) = reader.damage(asked[0]..asked[count - 1] + 1).await
+            && let Some(first) = damaged.first()
+        {
+            asked.truncate(asked.partition_point(|&offset| offset < first.start).max(1));
+            runs = reader.read(&asked).await;
+        }
+        let result = self.check(runs, &reader, asked[0]..asked[asked.len() - 1] + 1).await;
         Finished::Job(Box::new(Done::Payloads(read, result.map(|runs| Payloads { asked, runs }))), Some(memory))
     }
 
@@ -136,12 +148,12 @@ impl Reads {
     }
 }
 
-/// How many of `wanted` it takes to reach `bytes_max`, which is at least one, and their size.
+/// How many of `wanted` it takes to reach `bytes_max`, which is at least one, and the memory that they take.
 fn within(wanted: &[(u64, u32)], bytes_max: usize) -> (usize, usize) {
     let mut bytes = 0;
     let count = wanted.iter().take_while(|(_, size)| {
         let has_room = bytes == 0 || bytes < bytes_max;
-        bytes += if has_room { *size as usize } else { 0 };
+        bytes += if has_room { *size as usize + size_of::<Record>() } else { 0 };
         has_room
     });
     (count.count(), bytes)

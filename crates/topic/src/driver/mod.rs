@@ -31,7 +31,7 @@ const INPUTS_PER_STEP: usize = 128;
 
 /// While consumers hold unacked messages, a closing topic takes their acks until none has come for the first of these
 /// times, or until the second has passed. Each ack that it takes is one duplicate fewer from the next owner.
-const CLOSE_QUIET_MILLIS: u64 = 20;
+const CLOSE_QUIET_MILLIS: u64 = 50;
 const CLOSE_WAIT_MILLIS_MAX: u64 = 250;
 
 /// Clients are told of a close once the log is handed over, so that they find the next owner ready, or after this long.
