@@ -50,6 +50,25 @@ def test_the_rates_of_partitions_add_up(check_rates, broker, connect, topic):  #
     check_rates(pick(stats, "msgRateIn msgThroughputIn"), [50, stats["bytesInCounter"]])
 
 
+def test_stats_say_when_a_topic_was_created_also_after_a_restart(broker, connect, topic):
+    def times():
+        whole = broker.admin("GET", f"{topic}-parted/partitioned-stats")
+        records = [broker.admin("GET", f"{topic}/stats"), whole, *whole["partitions"].values()]
+        return [record["topicCreationTimeStamp"] for record in records]
+
+    before = int(time.time() * 1000)
+    connect().producer(topic)
+    broker.admin("PUT", f"{topic}-parted/partitions", 2)
+    after = time.time() * 1000
+    plain, whole, *of_partitions = created = times()
+    assert before <= plain <= whole <= after and of_partitions == [whole, whole]
+    bundles = broker.admin("GET", "broker-stats/topics")["public/default"].values()
+    assert [each["persistent"][topic]["topicCreationTimeStamp"] for each in bundles if topic in each.get("persistent", {})] == [plain]
+    broker.admin("POST", f"{topic}/maxProducers", 5)
+    broker.restart()
+    assert times() == created
+
+
 def test_the_age_of_the_oldest_unacked_delivery_is_the_longest_of_any_partition(broker, connect, topic, setting):  # noqa: F811
     setting("exposeConsumerLevelMetricsInPrometheus", "true")
     broker.admin("PUT", f"{topic}/partitions", 2)

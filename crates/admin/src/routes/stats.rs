@@ -64,6 +64,7 @@ async fn stats(call: Call, topic: Topic) -> Result {
     let asking =
         async { if with_times { topic.stats_with_backlog_times().await } else { topic_stats::of(&topic).await } };
     let mut stats = call.memory.fetch(asking).await?;
+    stats.topic_creation_time_stamp = call.cluster.created_millis(topic.name()).unwrap_or(0);
     stats.owner_broker = Some(call.cluster.broker().id.clone());
     if call.flag("excludePublishers") {
         stats.publishers.clear();
@@ -186,8 +187,14 @@ async fn of_broker(call: Call) -> Result {
         ]
     };
     loaded.sort_by_cached_key(place);
-    let answers =
-        stream::iter(loaded).map(move |found| async move { Some((place(&found), found.1.stats().await.ok()?)) });
+    let answers = stream::iter(loaded).map(move |found| {
+        let created = call.cluster.created_millis(found.1.name());
+        async move {
+            let mut stats = found.1.stats().await.ok()?;
+            stats.topic_creation_time_stamp = created.unwrap_or(0);
+            Some((place(&found), stats))
+        }
+    });
     let answers =
         answers.buffered(STREAMED_TOPICS_AT_ONCE).filter_map(std::future::ready).map(Some).chain(stream::iter([None]));
     let mut last = None;
