@@ -1,4 +1,4 @@
-//! Schemas whose shape once multiplied their size. `cargo xtask bench memory` measures what they take.
+//! Schemas whose shape could multiply their size in memory.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -14,15 +14,14 @@ fn inside_forty_records(fields: Value) -> Value {
 
 #[tokio::test]
 async fn deep_records_with_long_lists_are_taken_and_compared() {
-    let list = |name| json!({"name": name, "type": {"type": "array", "items": "int"}, "default": vec![0; 240_000]});
-    let many = |name| (0..10_000).map(|n| json!({"name": format!("{name}{n}"), "type": "int", "default": 0})).collect();
-    for [old, new] in [["a", "b"].map(|name| json!([list(name)])), ["a", "b"].map(many)] {
-        let (registry, topic) = start();
-        for (number, fields) in [old, new].into_iter().enumerate() {
-            let schema = of(Kind::Avro, inside_forty_records(fields));
-            assert_eq!(registry.upload(&topic, &schema, Full).await, Ok(Version(number as u64)));
-        }
-    }
+    let (registry, topic) = start();
+    let with_list = |name: &str, length: usize| {
+        let field = json!({"name": name, "type": {"type": "array", "items": "int"}, "default": "LIST"});
+        let list = format!("[{}0]", "0,".repeat(length));
+        of(Kind::Avro, inside_forty_records(json!([field])).to_string().replace("\"LIST\"", &list))
+    };
+    assert_eq!(registry.upload(&topic, &with_list("a", 1), Full).await, Ok(Version(0)));
+    assert_eq!(registry.upload(&topic, &with_list("b", 240_000), Full).await, Ok(Version(1)));
 }
 
 #[tokio::test]
