@@ -32,8 +32,8 @@ def keys(tmp_path_factory):
     return Keys(tmp_path_factory.mktemp("keys"))
 
 
-def version_1(keys, name, authority="ca", days=2, key="rsa:2048", chain=()):
-    """The paths of a certificate and its key. `openssl ca` writes version 1 only up to OpenSSL 3.1, so it is built here."""
+def version_1(keys, name, authority="ca", days=2, key="ed25519", chain=(), signer=None):
+    """The paths of a certificate and its key. OpenSSL 3.2 and later write only version 3, so it is built here."""
 
     def element(tag, *parts):
         size = len(content := b"".join(parts))
@@ -48,7 +48,7 @@ def version_1(keys, name, authority="ca", days=2, key="rsa:2048", chain=()):
     times = [element(0x17, time.strftime("%y%m%d%H%M%SZ", time.gmtime(time.time() + day * 86400)).encode()) for day in (-9, days)]
     rsa_sha256 = bytes.fromhex("300d06092a864886f70d01010b0500")
     signed = element(0x30, b"\x02\x01\x01", rsa_sha256, named(authority), element(0x30, *times), named(name), public)
-    signature = keys.openssl("dgst", "-sha256", "-sign", f"{authority}.key", stdin=signed)
+    signature = keys.openssl("dgst", "-sha256", "-sign", f"{signer or authority}.key", stdin=signed)
     pem = ssl.DER_cert_to_PEM_cert(element(0x30, signed, rsa_sha256, element(0x03, b"\0", signature)))
     Path(keys[f"{name}.pem"]).write_text(pem + "".join(Path(keys[f"{other}.pem"]).read_text() for other in chain))
     return keys[f"{name}.pem"], keys[f"{name}.key"]
@@ -89,11 +89,11 @@ class TestWithEveryProvider:
         assert self.is_admitted(broker, cert, newest=ssl.TLSVersion.TLSv1_2)
         assert self.is_admitted(broker, cert, {5: "basic", 3: "root:hunter2"})
 
-    def test_a_version_1_certificate_needs_an_unbroken_chain_of_authorities(self, broker, keys, tmp_path):
+    def test_a_version_1_certificate_needs_an_unbroken_chain_of_authorities(self, broker, keys):
         keys.issue("middle", "-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=critical,CA:TRUE,pathlen:0")
         keys.issue("too-deep", "-CA", "middle.pem", "-CAkey", "middle.key", "-addext", "basicConstraints=critical,CA:TRUE")
         keys.certificate("client")
-        version_1(keys, "old-client")
+        version_1(keys, "old-client", key="rsa:2048")
         assert self.is_admitted(broker, version_1(keys, "root", "middle", chain=["middle"]))
         for flaw in [
             {"authority": "other-ca", "chain": ["other-ca"]},
@@ -102,9 +102,9 @@ class TestWithEveryProvider:
             {"authority": "client", "chain": ["client"]},
             {"authority": "old-client", "chain": ["old-client"]},
             {"days": -1},
+            {"signer": "other-ca"},
         ]:
             assert not self.is_admitted(broker, version_1(keys, "root", **flaw)), flaw
-        assert not self.is_admitted(broker, version_1(Keys(tmp_path), "root")), "another authority of the same name"
 
     def test_the_start_tells_who_can_read_the_metrics(self, broker):
         assert "/metrics shows the names of every tenant's" in log(broker)

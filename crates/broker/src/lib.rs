@@ -133,13 +133,14 @@ impl Broker {
         let server = Server::new(cluster.clone(), authenticator);
         let close_ports = CancellationToken::new();
         let mut ports = JoinSet::new();
+        // This comes first, so that the first scrape finds the expiry of the certificates.
+        ports.spawn(credentials.clone().watch_validity(close_ports.clone()));
         for (port, listener, tls) in listeners {
             match port {
                 Port::Broker => ports.spawn(server.clone().serve(listener, tls, close_ports.clone())),
                 Port::Web => ports.spawn(admin.clone().serve(listener, tls, close_ports.clone())),
             };
         }
-        ports.spawn(credentials.clone().watch_validity(close_ports.clone()));
         let stop = CancellationToken::new();
         let asked = stop.clone().cancelled_owned();
         let stopped = tokio::spawn(async move {

@@ -130,13 +130,13 @@ impl<'a> Parser<'a> {
             return Ok(TypeId(index));
         }
         let full = full_name(name, namespace);
-        self.count_name(&full)?;
+        self.count_name(&strict_letters(&full))?;
         let found = self.defined.get(&full).or_else(|| self.defined.get(name));
         found.map(|(id, _)| *id).ok_or_else(|| format!("the type {name:?} is not defined"))
     }
 
-    fn count_name(&mut self, full: &str) -> Result<(), String> {
-        self.name_bytes += full.len();
+    fn count_name(&mut self, strict: &str) -> Result<(), String> {
+        self.name_bytes += strict.len();
         if self.name_bytes > ALL_NAMES_BYTES_MAX {
             return Err(format!(
                 "its types' full names, counted at each use, may have {ALL_NAMES_BYTES_MAX} bytes at most"
