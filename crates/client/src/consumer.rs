@@ -1,0 +1,210 @@
+//! A consumer or a reader, with its permits and its acks.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::task::Poll;
+
+use protocol::{Command, MessageId, MessageIdData, command, entry, request, view};
+
+use crate::attachment::Attachment;
+use crate::{Client, Error, Result};
+
+/// The most ids in one command, as in Pulsar's Java client.
+const ACK_IDS_MAX: usize = 1000;
+
+/// One entry, as the broker stores it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// Its id.
+    pub id: MessageId,
+    /// How often it was delivered before.
+    pub redeliveries: u32,
+    /// A bit for each message of a batch, set if it is still unacked. It is empty if all are.
+    pub ack_set: Vec<u64>,
+    /// Its checksum, metadata and payload, for `protocol::entry`. The checksum has not been verified.
+    pub entry: Vec<u8>,
+}
+
+impl Delivery {
+    /// The permits that the broker has debited for it.
+    fn cost(&self) -> i64 {
+        let metadata = entry::split(&self.entry).ok().and_then(|(metadata, _)| view::Metadata::read(metadata).ok());
+        let messages = metadata.and_then(|metadata| metadata.batch).map_or(1, i64::from);
+        let unacked = self.ack_set.iter().map(|word| i64::from(word.count_ones())).sum();
+        if self.ack_set.is_empty() { messages } else { messages.min(unacked) }
+    }
+}
+
+/// What a consumer hears.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// An entry has arrived.
+    Delivery(Delivery),
+    /// The consumer has attached again. A subscription delivers what is unacked again; a reader goes on where it was.
+    Reattached,
+    /// The topic is terminated, and has nothing more.
+    EndOfTopic,
+}
+
+/// A consumer on one topic or partition, with a connection of its own. One that is not durable is a reader.
+pub struct Consumer {
+    attachment: Attachment,
+    request: command::Subscribe,
+    permits_wanted: u32,
+    /// What the broker has left on this connection. A batch may overdraw it.
+    permits: i64,
+    unsent_acks: Vec<MessageIdData>,
+    /// The last entry that a reader was given.
+    position: Option<MessageId>,
+}
+
+impl Consumer {
+    /// Looks the topic up and subscribes. Nothing arrives before [`keep_permits`](Self::keep_permits).
+    pub async fn open(client: &Client, request: command::Subscribe) -> Result<Self> {
+        let mut consumer = Self {
+            attachment: Attachment::new(client, &request.topic, Command::Subscribe(request.clone())),
+            request,
+            permits_wanted: 0,
+            permits: 0,
+            unsent_acks: Vec::new(),
+            position: None,
+        };
+        while consumer.attachment.connection().is_none() {
+            if let Err(error) = consumer.advance().await {
+                consumer.retry(error)?;
+            }
+        }
+        Ok(consumer)
+    }
+
+    /// Lets the broker send this many messages ahead. The permits are topped up whenever half of them are spent.
+    pub fn keep_permits(&mut self, count: u32) {
+        self.permits_wanted = count;
+    }
+
+    /// Queues acks, which leave when the consumer next waits. Only [`close`](Self::close) confirms them.
+    pub fn ack(&mut self, ids: impl IntoIterator<Item = MessageIdData>) {
+        self.unsent_acks.extend(ids);
+    }
+
+    /// Waits for the next event. It is safe to cancel, and an error is final.
+    pub async fn receive(&mut self) -> Result<Event> {
+        loop {
+            if let Some(event) = self.try_receive()? {
+                return Ok(event);
+            }
+            self.write_acks_and_permits();
+            match self.advance().await {
+                Ok(Some(event)) => return Ok(event),
+                Ok(None) => {}
+                Err(error) => self.retry(error)?,
+            }
+        }
+    }
+
+    /// The next event, if it has already been read from the socket.
+    pub fn try_receive(&mut self) -> Result<Option<Event>> {
+        self.take_event().or_else(|error| self.retry(error).map(|()| None))
+    }
+
+    /// Sends acks and permits and keeps the connection alive, but receives nothing. It never ends: await it beside
+    /// slow work, and then cancel it.
+    pub async fn keep_alive(&mut self) -> Infallible {
+        self.write_acks_and_permits();
+        poll_fn(|context| {
+            if let Some(connection) = self.attachment.connection() {
+                connection.write_only(context);
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Detaches, once the broker has confirmed the acks. Messages on their way go back to the subscription. Between two
+    /// connections it returns at once, with an error if there are acks that it could not send.
+    pub async fn close(mut self) -> Result<()> {
+        let consumer_id = self.request.consumer_id;
+        let Some(connection) = self.attachment.connection() else {
+            return match self.unsent_acks.len() {
+                0 => Ok(()),
+                _ => Err(Error::Disconnected("the broker is out of reach".into())),
+            };
+        };
+        let last = self.unsent_acks.pop();
+        write_acks(connection.output(), consumer_id, &mut self.unsent_acks);
+        // The receipt of the last ack, even of an empty one, stands for all those before it.
+        let ack =
+            command::Ack { consumer_id, message_id: Vec::from_iter(last), request_id: Some(1), ..Default::default() };
+        connection.call_all([Command::Ack(ack)]).await?;
+        connection.call_all([Command::CloseConsumer(command::CloseConsumer { consumer_id, request_id: 2 })]).await?;
+        Ok(())
+    }
+
+    fn take_event(&mut self) -> Result<Option<Event>> {
+        let Some(connection) = self.attachment.connection() else { return Ok(None) };
+        while let Some(frame) = connection.next_frame()? {
+            let message = match frame.command()? {
+                Command::Message(message) => message,
+                Command::ReachedEndOfTopic(_) => return Ok(Some(Event::EndOfTopic)),
+                other => return Err(Error::unexpected(other.kind())),
+            };
+            let delivery = Delivery {
+                id: MessageId::from(&message.message_id),
+                redeliveries: message.redelivery_count(),
+                ack_set: message.ack_set,
+                entry: frame.entry.to_vec(),
+            };
+            self.permits -= delivery.cost();
+            // The ids of a non-persistent topic do not rise.
+            if !self.request.durable() && !self.request.topic.starts_with("non-persistent://") {
+                // A broker starts a reader at the entry that it names, not after it.
+                if Some(delivery.id) <= self.position {
+                    continue;
+                }
+                self.position = Some(delivery.id);
+            }
+            return Ok(Some(Event::Delivery(delivery)));
+        }
+        Ok(None)
+    }
+
+    fn write_acks_and_permits(&mut self) {
+        let Some(connection) = self.attachment.connection() else { return };
+        write_acks(connection.output(), self.request.consumer_id, &mut self.unsent_acks);
+        let wanted = i64::from(self.permits_wanted);
+        if wanted > 0 && self.permits * 2 < wanted {
+            let granted = (wanted - self.permits).min(i32::MAX.into());
+            request::flow(connection.output(), self.request.consumer_id, granted as u32);
+            self.permits += granted;
+        }
+    }
+
+    async fn advance(&mut self) -> Result<Option<Event>> {
+        match self.attachment.advance().await? {
+            None => Ok(None),
+            Some(Command::Success(_)) => {
+                self.permits = 0;
+                self.attachment.note_progress();
+                Ok(Some(Event::Reattached))
+            }
+            Some(other) => Err(Error::unexpected(other.kind())),
+        }
+    }
+
+    fn retry(&mut self, error: Error) -> Result<()> {
+        if let Some(position) = self.position {
+            self.request.start_message_id = Some(position.into());
+            self.request.start_message_rollback_duration_sec = None;
+        }
+        self.attachment.retry(error, Command::Subscribe(self.request.clone()))
+    }
+}
+
+fn write_acks(output: &mut Vec<u8>, consumer_id: u64, ids: &mut Vec<MessageIdData>) {
+    for ids in ids.chunks(ACK_IDS_MAX) {
+        Command::Ack(command::Ack { consumer_id, message_id: ids.to_vec(), ..Default::default() }).write(output);
+    }
+    ids.clear();
+}
