@@ -197,8 +197,8 @@ def test_both_tools_carry_on_through_an_unload_and_a_kill(spawn, tmp_path):
     with Broker(tmp_path) as broker:
         broker.admin("PUT", "persistent/public/default/t/subscription/keep")
         producer, consumer = (spawn(command, "t", "--url", broker.url) for command in ("produce", "consume"))
-        for n, trouble in enumerate([lambda: None, lambda: broker.admin("PUT", "persistent/public/default/t/unload"), broker.restart]):
-            trouble()
+        for n, disturb in enumerate([lambda: None, lambda: broker.admin("PUT", "persistent/public/default/t/unload"), broker.restart]):
+            disturb()
             print(n, file=producer.stdin, flush=True)
             assert consumer.stdout.readline() == f"{n}\n"
             eventually(lambda: broker.admin("GET", "persistent/public/default/t/stats")["msgInCounter"])
@@ -250,6 +250,27 @@ def test_topics_and_why_show_a_blocked_subscription(broker, connect):
     words = output("why", stuck, "a&b", "--url", broker.web)
     assert "sleeper" in words and "permits" in words
     assert json.loads(output("why", stuck, "--json", "--url", broker.web))["subscriptions"][0]["blocked"]
+
+
+def test_disconnect_closes_only_the_consumer_that_it_names(broker, connect, topic):
+    subscription, web = "a/b %41+", f"--url={broker.web}"
+    twins = [connect().subscribe(topic, SHARED, subscription=subscription, name="w/1 %41+?") for _ in range(2)]
+    connect().subscribe(topic, SHARED, subscription=subscription, name="other")
+    first, second = ("127.0.0.1:%d" % twin.connection.socket.getsockname()[1] for twin in twins)
+
+    def attached():
+        consumers = broker.admin("GET", f"{topic}/stats")["subscriptions"][subscription]["consumers"]
+        return sorted(one["address"].lstrip("/") if one["consumerName"] != "other" else "other" for one in consumers)
+
+    assert "address" in failure("disconnect", topic, subscription, twins[0].name, web)
+    assert "404" in failure("disconnect", topic, subscription, "nobody", web)
+    for name in ("", ".", ".."):
+        assert "cannot be put in a URL" in failure("disconnect", topic, subscription, name, web)
+    assert len(attached()) == 3
+    assert "Disconnected" in output("disconnect", topic, subscription, twins[0].name, "--address", first, web)
+    eventually(lambda: attached() == [second, "other"])
+    output("disconnect", topic, subscription, "other", web)
+    eventually(lambda: attached() == [second])
 
 
 def test_check_finds_damage_and_salvage_keeps_the_rest(tmp_path):

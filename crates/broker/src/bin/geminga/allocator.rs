@@ -12,9 +12,9 @@ use mimalloc::sys::mi_option_purge_delay;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// Giving pages back shrinks the process at once, so that alone does not show that the flood is over.
-const THRIFT_TIME: Duration = Duration::from_secs(1);
+const EAGER_PURGE_TIME: Duration = Duration::from_secs(1);
 
 /// Runs for as long as the broker does. It does nothing on a system with no `/proc`.
 pub(crate) async fn keep_near(budget_bytes: usize) {
@@ -27,10 +27,10 @@ pub(crate) async fn keep_near(budget_bytes: usize) {
             // With no delay, the allocator would no longer look at the pages that are waiting already.
             mimalloc::collect(true);
             mimalloc::option_set(mi_option_purge_delay, 0);
-            tokio::time::sleep(THRIFT_TIME).await;
+            tokio::time::sleep(EAGER_PURGE_TIME).await;
         } else {
             mimalloc::option_set(mi_option_purge_delay, usual_delay);
-            tokio::time::sleep(LOOK_INTERVAL).await;
+            tokio::time::sleep(CHECK_INTERVAL).await;
         }
     }
 }

@@ -22,7 +22,8 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) async fn run(self) -> Result<()> {
-        let (folder, name) = (DataFolder::new(&self.folder), self.folder.display());
+        let folder = DataFolder::new(&self.folder);
+        let name = self.folder.display();
         ensure!(folder.metadata().exists(), "{name} is not a data folder: there is no {}", folder.metadata().display());
         let explain = |error| match error {
             broker::Error::FolderInUse(_) => anyhow!("{name} is in use by a broker; stop that first"),

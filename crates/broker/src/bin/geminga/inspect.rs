@@ -98,7 +98,7 @@ async fn all_namespaces(web: &Web) -> Result<Vec<String>> {
     let Some(tenants) = unless(&DENIED, web.get("tenants").await)? else { return Ok(vec!["public/default".into()]) };
     let mut namespaces = Vec::new();
     for tenant in texts(tenants) {
-        namespaces.extend(texts(web.get(&format!("namespaces/{}", Web::escape(&tenant))).await?));
+        namespaces.extend(texts(web.get(&format!("namespaces/{}", Web::segment(&tenant)?)).await?));
     }
     Ok(namespaces)
 }

@@ -42,14 +42,8 @@ enum Command {
     Standalone(serve::Options),
     /// Run one broker of a cluster, on ZooKeeper and an object store
     Broker(serve::Options),
-    /// Publish the arguments, or the lines of standard input
-    Produce(produce::Options),
-    /// Print a topic's messages, as text or as JSON lines
-    Consume(consume::Options),
-    /// List topics with their rates, backlogs and blocked subscriptions
-    Topics(inspect::Topics),
-    /// Explain what a topic's subscriptions are waiting for
-    Why(inspect::Why),
+    #[command(flatten)]
+    Client(client::Command),
     /// Make keys and tokens for authentication
     #[command(subcommand)]
     Token(token::Command),
@@ -80,10 +74,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Standalone(options) => options.standalone(),
         Command::Broker(options) => options.clustered(),
-        Command::Produce(options) => on_one_thread(options.run()),
-        Command::Consume(options) => on_one_thread(options.run()),
-        Command::Topics(options) => on_one_thread(options.run()),
-        Command::Why(options) => on_one_thread(options.run()),
+        Command::Client(command) => on_one_thread(command.run()),
         Command::Token(command) => command.run(),
         Command::Check(options) => on_one_thread(options.run()),
     }

@@ -1,17 +1,17 @@
 //! `geminga produce`: succeeds only once every message has its receipt.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use client::{Client, Producer};
 use names::TopicName;
-use protocol::{Command, KeyValue, MessageMetadata, command, request};
+use protocol::{KeyValue, MessageMetadata, command};
 use tokio::sync::mpsc;
 
-use crate::client::{Failure, Service, ServiceOptions, drop_byte_order_mark, unexpected};
+use crate::client::{ServiceOptions, drop_byte_order_mark, explain, note, partitions};
 use crate::units;
 
 /// What may await receipts on one partition.
@@ -53,7 +53,7 @@ struct Outgoing {
 
 /// What all partitions share.
 struct Job {
-    service: Service,
+    client: Client,
     template: MessageMetadata,
     delay: Option<Duration>,
     receipts: Cell<u64>,
@@ -63,8 +63,8 @@ impl Options {
     pub(crate) async fn run(self) -> Result<()> {
         let properties = self.properties.into_iter().map(|(key, value)| KeyValue { key, value }).collect();
         let template = MessageMetadata { properties, ..Default::default() };
-        let job = Job { service: Service::new(self.service)?, template, delay: self.delay, receipts: Cell::new(0) };
-        let partitions = job.service.partitions(&self.topic).await?;
+        let job = Job { client: self.service.client()?, template, delay: self.delay, receipts: Cell::new(0) };
+        let partitions = partitions(&job.client, &self.topic).await?;
         let (queues, receivers): (Vec<_>, Vec<_>) = partitions.iter().map(|_| mpsc::channel(16)).unzip();
 
         let reader = std::thread::spawn(move || {
@@ -85,7 +85,8 @@ impl Options {
             partitions.iter().zip(receivers).map(|(topic, queue)| job.send(topic, queue)),
         );
         let outcome = sent.await.and_then(|_| reader.join().map_err(|_| anyhow!("cannot read the input"))?);
-        let (count, topic) = (job.receipts.get(), units::printable(self.topic.as_str()));
+        let count = job.receipts.get();
+        let topic = units::printable(self.topic.as_str());
         let summary = format!("{count} message{} to {topic}", if count == 1 { "" } else { "s" });
         outcome.map_err(|error| if count == 0 { error } else { error.context(format!("stopped after {summary}")) })?;
         Ok(writeln!(io::stdout(), "Sent {summary}")?)
@@ -96,7 +97,7 @@ impl Options {
 fn lines() -> impl Iterator<Item = Result<Vec<u8>>> {
     let mut input = io::stdin().lock();
     if input.is_terminal() {
-        eprintln!("Each line is a message. End with Ctrl-D.");
+        note("Each line is a message. End with Ctrl-D.");
     }
     let mut read = move |number: u64| {
         let mut line = Vec::new();
@@ -128,70 +129,42 @@ fn java_hash(key: &str) -> usize {
 }
 
 impl Job {
-    /// Sends one partition's messages. Those without a receipt are sent again, under the same name and sequence ids.
+    /// Sends one partition's messages, until its queue ends and each has its receipt.
     async fn send(&self, topic: &TopicName, mut queue: mpsc::Receiver<Outgoing>) -> Result<()> {
-        let mut metadata = self.template.clone();
-        let mut pending = VecDeque::<(u64, Vec<u8>)>::new();
-        let (mut pending_bytes, mut is_input_over) = (0, false);
-        let attempt = async |has_progressed: &mut bool| {
-            let mut link = self.service.owner(topic).await?;
-            let producer = command::Producer {
-                topic: topic.to_string(),
-                producer_name: Some(metadata.producer_name.clone()).filter(|name| !name.is_empty()),
-                user_provided_producer_name: Some(false),
-                epoch: Some(units::now().as_millis() as u64),
-                ..Default::default()
-            };
-            match link.call(Command::Producer(producer)).await? {
-                Command::ProducerSuccess(success) => metadata.producer_name = success.producer_name,
-                other => return Err(unexpected(&other)),
-            }
-            *has_progressed = pending.is_empty();
-            pending.iter().for_each(|(_, frame)| link.out.extend_from_slice(frame));
-            while !(is_input_over && pending.is_empty()) {
-                let has_room = !is_input_over && pending.len() < PENDING_MAX && pending_bytes < PENDING_BYTES_MAX;
-                tokio::select! {
-                    biased;
-                    message = queue.recv(), if has_room => {
-                        is_input_over = message.is_none();
-                        let Some(message) = message else { continue };
-                        let (number, frame) = (message.number, self.frame(&mut metadata, message, link.message_bytes_max)?);
-                        link.out.extend_from_slice(&frame);
-                        pending_bytes += frame.len();
-                        pending.push_back((number, frame));
+        let request = command::Producer { topic: topic.to_string(), ..Default::default() };
+        let mut producer = Producer::open(&self.client, request).await.map_err(explain)?;
+        let mut metadata = MessageMetadata { producer_name: producer.name().into(), ..self.template.clone() };
+        let mut outcome = Ok(());
+        let mut is_input_over = false;
+        while !is_input_over || producer.pending() > 0 {
+            let has_room = producer.pending() < PENDING_MAX && producer.pending_bytes() < PENDING_BYTES_MAX;
+            tokio::select! {
+                biased;
+                message = queue.recv(), if has_room && !is_input_over => match message {
+                    Some(message) => {
+                        // The messages before one that is too large are still seen through to their receipts.
+                        outcome = self.send_one(&mut producer, &mut metadata, message);
+                        is_input_over = outcome.is_err();
                     }
-                    received = link.receive() => match received?.0 {
-                        Command::SendReceipt(receipt) if pending.front().is_some_and(|(n, _)| *n == receipt.sequence_id) => {
-                            pending_bytes -= pending.pop_front().map_or(0, |(_, frame)| frame.len());
-                            self.receipts.update(|count| count + 1);
-                            *has_progressed = true;
-                        }
-                        other => return Err(unexpected(&other)),
-                    },
+                    None => is_input_over = true,
+                },
+                receipt = producer.receipt() => {
+                    receipt.map_err(explain)?;
+                    self.receipts.update(|count| count + 1);
                 }
             }
-            Ok::<_, Failure>(())
-        };
-        self.service.persist(attempt).await
+        }
+        outcome
     }
 
-    fn frame(&self, metadata: &mut MessageMetadata, message: Outgoing, bytes_max: usize) -> Result<Vec<u8>> {
+    fn send_one(&self, producer: &mut Producer, metadata: &mut MessageMetadata, message: Outgoing) -> Result<()> {
         let Outgoing { number, key, value } = message;
-        ensure!(
-            value.len() <= bytes_max,
-            "message {number} has {} bytes, and maxMessageSize is {bytes_max}",
-            value.len()
-        );
-        let (now, mut frame) = (units::now(), Vec::new());
-        (metadata.sequence_id, metadata.partition_key) = (number, key);
+        let now = units::now();
+        metadata.sequence_id = number;
+        metadata.partition_key = key;
         metadata.publish_time = now.as_millis() as u64;
         metadata.uncompressed_size = Some(value.len() as u32);
         metadata.deliver_at_time = self.delay.map(|delay| (now + delay).as_millis() as i64);
-        request::send(&mut frame, 0, metadata, &value);
-        ensure!(
-            frame.len() <= bytes_max + protocol::FRAME_PADDING_BYTES,
-            "message {number} is too large with its key and properties"
-        );
-        Ok(frame)
+        producer.send(metadata, &value).with_context(|| format!("cannot send message {number}"))
     }
 }

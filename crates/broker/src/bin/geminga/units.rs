@@ -36,7 +36,8 @@ pub(crate) fn now() -> Duration {
 
 pub(crate) fn size(bytes: f64) -> String {
     let power = (0..4).take_while(|&power| bytes >= 1024f64.powi(power + 1)).count();
-    let (scaled, digits) = (bytes / 1024f64.powi(power as i32), power.min(1));
+    let scaled = bytes / 1024f64.powi(power as i32);
+    let digits = power.min(1);
     format!("{scaled:.digits$} {}", ["B", "KiB", "MiB", "GiB", "TiB"][power])
 }
 

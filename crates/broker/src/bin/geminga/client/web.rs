@@ -1,16 +1,18 @@
-//! Reads from the admin API.
+//! Calls the admin API.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use client::Login;
 use names::TopicName;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::LOCATION;
-use reqwest::{Client, StatusCode, redirect};
+use reqwest::{Client, Method, StatusCode, redirect};
 use serde_json::Value;
 use url::Url;
 
-use super::{Credentials, Login, hint};
+use super::credentials::Credentials;
+use super::hint;
 use crate::units::printable;
 
 const REDIRECTS_MAX: usize = 10;
@@ -57,25 +59,43 @@ impl Web {
 
     /// `route` follows the topic's own path.
     pub(crate) async fn of_topic(&self, topic: &TopicName, route: &str) -> Result<Value> {
-        let (domain, namespace) = (topic.domain().as_str(), topic.namespace());
-        self.get(&format!("{domain}/{namespace}/{}/{route}", Self::escape(topic.local_name()))).await
+        self.get(&format!("{}/{route}", Self::topic_path(topic)?)).await
+    }
+
+    pub(crate) fn topic_path(topic: &TopicName) -> Result<String> {
+        let namespace = topic.namespace().to_string().split('/').map(Self::segment).collect::<Result<Vec<_>>>()?;
+        Ok(format!("{}/{}/{}", topic.domain().as_str(), namespace.join("/"), Self::segment(topic.local_name())?))
+    }
+
+    /// A name as one segment of a path. URLs resolve dots even when they are escaped, which would lead to another route.
+    pub(crate) fn segment(name: &str) -> Result<String> {
+        ensure!(!matches!(name, "" | "." | ".."), "the name {name:?} cannot be put in a URL of the admin API");
+        Ok(Self::escape(name).to_string())
     }
 
     pub(crate) fn escape(text: &str) -> impl std::fmt::Display {
         utf8_percent_encode(text, NON_ALPHANUMERIC)
     }
 
-    /// Redirects are followed here, since the HTTP library would drop the credentials on the way to a topic's owner.
     pub(crate) async fn get(&self, path: &str) -> Result<Value> {
+        let body = self.call(Method::GET, path).await?;
+        body.context("the reply is not JSON; is --url a broker's admin API?")
+    }
+
+    /// Gives the body of a successful reply, if it is JSON.
+    ///
+    /// Redirects are followed here, since the HTTP library would drop the credentials on the way to a topic's owner.
+    pub(crate) async fn call(&self, method: Method, path: &str) -> Result<Option<Value>> {
         let mut url = self.base.join(&format!("./{path}"))?;
         for _ in 0..REDIRECTS_MAX {
+            let request = self.client.request(method.clone(), url.clone());
             let request = match &self.login {
-                Some(Login::Token(token)) => self.client.get(url.clone()).bearer_auth(token),
+                Some(Login::Token(token)) => request.bearer_auth(token),
                 Some(Login::Password(pair)) => {
                     let (user, password) = pair.split_once(':').context("--user: expected USER:PASSWORD")?;
-                    self.client.get(url.clone()).basic_auth(user, Some(password))
+                    request.basic_auth(user, Some(password))
                 }
-                _ => self.client.get(url.clone()),
+                _ => request,
             };
             let unreachable = |error: reqwest::Error| {
                 let cause = anyhow!(error).root_cause().to_string();
@@ -90,7 +110,7 @@ impl Web {
             }
             let body: Option<Value> = serde_json::from_slice(&response.bytes().await.map_err(unreachable)?).ok();
             if status.is_success() {
-                return body.context("the reply is not JSON; is --url a broker's admin API?");
+                return Ok(body);
             }
             let reason = body.as_ref().and_then(|body| body["reason"].as_str()).unwrap_or("The request was refused");
             bail!(Refused { status, reason: printable(reason) });

@@ -1,24 +1,28 @@
-//! `geminga consume`: a message is acked only after it has been written out.
+//! `geminga consume`: a message is acked only once it has arrived where standard output leads.
 
+mod output;
+mod partition;
 mod unpack;
 
-use std::cell::{Cell, RefCell};
-use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
+use std::cell::Cell;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use client::Client;
+use futures::future::join_all;
 use names::TopicName;
+use protocol::MessageId;
 use protocol::command::{self, InitialPosition, SubType};
-use protocol::{Command, MessageId, MessageIdData, request};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use self::unpack::{Chunks, Entry, Message};
-use crate::client::{Failure, Link, Service, ServiceOptions, unexpected};
+use self::output::Output;
+use crate::client::{ServiceOptions, partitions};
 use crate::serve::Signals;
 use crate::units;
 
-const PERMITS: u64 = 1000;
+/// How long the reader of the output has, after a signal, to take what is already being printed.
+const SIGNAL_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -74,17 +78,18 @@ enum Start {
 
 /// What all partitions share.
 struct Job {
-    service: Service,
+    client: Client,
     template: command::Subscribe,
-    json: bool,
-    is_terminal: bool,
-    out: RefCell<BufWriter<Stdout>>,
+    output: Output,
     /// How many more messages to print.
     left: Cell<u64>,
-    last_seen: Cell<Instant>,
-    /// Partitions that have never been subscribed to. Until there is none, silence means nothing.
-    unattached: Cell<usize>,
+    last_activity: Cell<Instant>,
+    /// How many partitions have yet to subscribe, or are waiting for the output. Meanwhile, silence means nothing.
+    busy: Cell<usize>,
+    /// Once this is cancelled, no further message is printed.
     stop: CancellationToken,
+    /// Once this is cancelled, what is being printed is no longer waited for, and so stays unacked.
+    abandon: CancellationToken,
 }
 
 impl Options {
@@ -99,7 +104,7 @@ impl Options {
             Kind::Shared => SubType::Shared,
             Kind::KeyShared => SubType::KeyShared,
         };
-        let name = format!("geminga-{}-{}", std::process::id(), units::now().subsec_nanos());
+        let name = format!("geminga-{}-{:08x}", std::process::id(), rand::random::<u32>());
         let template = command::Subscribe {
             durable: Some(self.subscription.is_some()),
             start_message_id: self.subscription.is_none().then(|| start.into()),
@@ -110,150 +115,67 @@ impl Options {
             initial_position: Some(position.into()),
             ..Default::default()
         };
-        let service = Service::new(self.service)?;
-        let partitions = service.partitions(&self.topic).await?;
+        let client = self.service.client()?;
+        let partitions = partitions(&client, &self.topic).await?;
         let job = Job {
-            service,
+            client,
+            output: Output::open(self.json, template.durable())?,
             template,
-            json: self.json,
-            is_terminal: io::stdout().is_terminal(),
-            out: RefCell::new(BufWriter::with_capacity(1 << 16, io::stdout())),
             left: Cell::new(self.count.unwrap_or(u64::MAX)),
-            last_seen: Cell::new(Instant::now()),
-            unattached: Cell::new(partitions.len()),
+            last_activity: Cell::new(Instant::now()),
+            busy: Cell::new(0),
             stop: CancellationToken::new(),
+            abandon: CancellationToken::new(),
         };
         let mut signals = Signals::listen()?;
-        let watch = async {
-            tokio::select! {
-                () = signals.next() => job.stop.cancel(),
-                () = job.idle_for(self.idle) => job.stop.cancel(),
-            }
-            signals.next().await;
-        };
+        let follow = async |topic| partition::follow(&job, topic).await.inspect_err(|_| job.stop.cancel());
         tokio::select! {
-            all = futures::future::try_join_all(partitions.iter().map(|topic| job.follow(topic))) => all.map(drop),
-            () = watch => anyhow::bail!("interrupted before the last acks were confirmed"),
+            biased;
+            // Every partition runs to its end, so that a failure of one does not cost the others their acks.
+            outcomes = join_all(partitions.iter().map(follow)) => outcomes.into_iter().collect(),
+            () = job.watch(&mut signals, self.idle) => bail!("interrupted before the last acks were confirmed"),
         }
     }
 }
 
 impl Job {
+    /// Stops the job when it is idle, has no reader or gets a signal. It returns at a second signal.
+    async fn watch(&self, signals: &mut Signals, idle: Option<Duration>) {
+        let stop_when_done = async {
+            tokio::select! {
+                () = self.idle_for(idle) => {}
+                () = self.output.closed() => {}
+            }
+            self.stop.cancel();
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = signals.next() => self.stop.cancel(),
+            () = stop_when_done => {}
+        }
+        tokio::select! {
+            () = signals.next() => return,
+            () = sleep(SIGNAL_GRACE) => self.abandon.cancel(),
+        }
+        signals.next().await;
+    }
+
     async fn idle_for(&self, limit: Option<Duration>) {
         let Some(limit) = limit else { return std::future::pending().await };
-        while self.unattached.get() > 0 || self.last_seen.get().elapsed() < limit {
-            sleep_until((self.last_seen.get() + limit).max(Instant::now() + Duration::from_millis(20))).await;
-        }
-    }
-
-    /// Prints one partition's messages until the job stops or the topic ends.
-    async fn follow(&self, topic: &TopicName) -> Result<()> {
-        let mut subscribe = command::Subscribe { topic: topic.to_string(), ..self.template.clone() };
-        let (mut was_attached, mut last) = (false, None);
-        let attempt = async |has_progressed: &mut bool| {
-            let attach = async {
-                let mut link = self.service.owner(topic).await?;
-                match link.call(Command::Subscribe(subscribe.clone())).await? {
-                    Command::Success(_) => Ok(link),
-                    other => Err(unexpected(&other)),
-                }
-            };
-            let Some(mut link) = self.stop.run_until_cancelled(attach).await.transpose()? else { return Ok(()) };
-            if !std::mem::replace(&mut was_attached, true) {
-                self.unattached.update(|count| count - 1);
-            }
-            self.last_seen.set(Instant::now());
-            *has_progressed = true;
-            let outcome = self.read(&mut link, topic, &mut last).await;
-            if !subscribe.durable() {
-                subscribe.start_message_id = last.map(Into::into).or(subscribe.start_message_id.take());
-            }
-            outcome
-        };
-        self.service.persist(attempt).await
-    }
-
-    /// `last` is the last entry that a reader has printed, after which it goes on when it connects again.
-    async fn read(&self, link: &mut Link<'_>, topic: &TopicName, last: &mut Option<MessageId>) -> Result<(), Failure> {
-        let (mut chunks, mut acks, mut permits) = (Chunks::default(), Vec::new(), 0i64);
         loop {
-            if !link.has_message() {
-                self.settle(link, &mut acks, None)?;
-                // No more is asked for than will be printed, as it would be kept from a subscription's other consumers.
-                let wanted = self.left.get().min(PERMITS) as i64;
-                if permits * 2 < wanted {
-                    request::flow(&mut link.out, 0, (wanted - permits) as u32);
-                    permits = wanted;
-                }
-            }
-            let Some(received) = self.stop.run_until_cancelled(link.receive()).await else { break };
-            let (delivery, bytes) = match received? {
-                (Command::Message(delivery), bytes) => (delivery, bytes),
-                (Command::ReachedEndOfTopic(_), _) => break,
-                (other, _) => return Err(unexpected(&other)),
-            };
-            let id = MessageId::from(&delivery.message_id);
-            let mut entry = Entry::unpack(delivery, &bytes, &mut chunks)?;
-            permits -= entry.cost;
-            if !self.template.durable() && topic.is_persistent() && Some(id) <= *last {
-                continue;
-            }
-            while self.left.get() > 0
-                && let Some(message) = entry.next()
-            {
-                self.print(topic, &message).map_err(anyhow::Error::from)?;
-                self.left.update(|left| left - 1);
-                *last = Some(id);
-            }
-            acks.extend(entry.acks());
-            self.last_seen.set(Instant::now());
-            if self.left.get() == 0 {
-                self.stop.cancel();
-            }
-        }
-        self.settle(link, &mut acks, Some(1))?;
-        match Self::close(link).await {
-            Err(Failure::Passing(_)) if !self.template.durable() => Ok(()),
-            Err(Failure::Passing(cause)) => Err(anyhow::anyhow!("the last acks were not confirmed: {cause}").into()),
-            outcome => outcome,
-        }
-    }
-
-    /// Waits for the last ack's receipt. Messages that were on their way go back to the subscription.
-    async fn close(link: &mut Link<'_>) -> Result<(), Failure> {
-        loop {
-            match link.receive().await?.0 {
-                Command::AckResponse(reply) if reply.error.is_some() => {
-                    return Err(Failure::of_code(reply.error, reply.message()));
-                }
-                Command::AckResponse(_) => {
-                    Command::CloseConsumer(command::CloseConsumer { consumer_id: 0, request_id: 2 })
-                        .write(&mut link.out);
-                }
-                Command::Success(_) => return Ok(()),
-                _ => {}
+            sleep_until((self.last_activity.get() + limit).max(Instant::now() + Duration::from_millis(20))).await;
+            if self.busy.get() == 0 && self.last_activity.get().elapsed() >= limit {
+                return;
             }
         }
     }
 
-    fn settle(&self, link: &mut Link<'_>, acks: &mut Vec<MessageIdData>, request_id: Option<u64>) -> Result<()> {
-        self.out.borrow_mut().flush()?;
-        if !acks.is_empty() || request_id.is_some() {
-            let ack = command::Ack { message_id: std::mem::take(acks), request_id, ..Default::default() };
-            Command::Ack(ack).write(&mut link.out);
-        }
-        Ok(())
-    }
-
-    fn print(&self, topic: &TopicName, message: &Message) -> io::Result<()> {
-        let mut out = self.out.borrow_mut();
-        let value = message.value.as_deref().unwrap_or_default();
-        if self.json {
-            writeln!(out, "{}", message.json(topic))
-        } else if self.is_terminal {
-            String::from_utf8_lossy(value).split('\n').try_for_each(|line| writeln!(out, "{}", units::printable(line)))
-        } else {
-            out.write_all(value).and_then(|()| out.write_all(b"\n"))
-        }
+    /// Awaits work whose time does not count as idle.
+    async fn while_busy<T>(&self, work: impl Future<Output = T>) -> T {
+        self.busy.update(|count| count + 1);
+        let outcome = work.await;
+        self.busy.update(|count| count - 1);
+        self.last_activity.set(Instant::now());
+        outcome
     }
 }

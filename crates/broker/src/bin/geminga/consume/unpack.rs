@@ -5,8 +5,9 @@ use std::collections::{HashMap, VecDeque};
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use client::Delivery;
 use names::TopicName;
-use protocol::{KeyValue, MessageId, MessageIdData, MessageMetadata, command, entry};
+use protocol::{KeyValue, MessageId, MessageIdData, MessageMetadata, entry};
 use serde_json::{Map, Value, json};
 
 /// The most that one entry is decompressed to, and the most that unfinished chunked messages may hold.
@@ -78,23 +79,22 @@ impl Chunks {
 
 /// The messages of one delivery that are still to be printed.
 pub(super) struct Entry {
-    /// The permits that the broker has debited for it.
-    pub(super) cost: i64,
     ids: Vec<MessageId>,
     batch_size: usize,
-    messages: VecDeque<Message>,
+    pub(super) messages: VecDeque<Message>,
 }
 
 impl Entry {
-    pub(super) fn unpack(delivery: command::Message, bytes: &[u8], chunks: &mut Chunks) -> Result<Self> {
-        let id = MessageId::from(&delivery.message_id);
-        Self::read(id, &delivery, bytes, chunks).with_context(|| format!("cannot read message {id}"))
+    pub(super) fn unpack(delivery: &Delivery, chunks: &mut Chunks) -> Result<Self> {
+        Self::read(delivery, chunks).with_context(|| format!("cannot read message {}", delivery.id))
     }
 
-    fn read(id: MessageId, delivery: &command::Message, bytes: &[u8], chunks: &mut Chunks) -> Result<Self> {
+    fn read(delivery: &Delivery, chunks: &mut Chunks) -> Result<Self> {
+        let id = delivery.id;
+        let bytes = &delivery.entry;
         entry::verify(bytes)?;
         let (metadata, piece) = entry::parse(bytes)?;
-        let mut unpacked = Self { cost: 1, ids: vec![id], batch_size: 0, messages: VecDeque::new() };
+        let mut unpacked = Self { ids: vec![id], batch_size: 0, messages: VecDeque::new() };
         let mut joined = Vec::new();
         if metadata.num_chunks_from_msg() > 1 {
             let Some(whole) = chunks.add(id, &metadata, piece)? else {
@@ -112,21 +112,20 @@ impl Entry {
             producer: metadata.producer_name.clone(),
             publish_time: metadata.publish_time,
             event_time,
-            redeliveries: delivery.redelivery_count(),
+            redeliveries: delivery.redeliveries,
             value: value.map(<[u8]>::to_vec),
         };
         let Some(count) = metadata.num_messages_in_batch else {
-            let (key, properties) = (metadata.partition_key.clone(), metadata.properties.clone());
+            let key = metadata.partition_key.clone();
+            let properties = metadata.properties.clone();
             let value = (!metadata.null_value()).then_some(&payload[..]);
             unpacked.messages.push_back(message(None, key, properties, metadata.event_time, value));
             return Ok(unpacked);
         };
-        unpacked.cost = 0;
         for (index, single) in entry::singles(&payload, count).enumerate() {
             let (single, value) = single?;
             let bits = &delivery.ack_set;
             let is_unacked = bits.is_empty() || bits.get(index / 64).is_some_and(|word| word >> (index % 64) & 1 == 1);
-            unpacked.cost += i64::from(is_unacked);
             unpacked.batch_size += 1;
             if is_unacked && !single.compacted_out() {
                 let value = (!single.null_value()).then_some(value);
@@ -137,13 +136,12 @@ impl Entry {
         Ok(unpacked)
     }
 
-    pub(super) fn next(&mut self) -> Option<Message> {
-        self.messages.pop_front()
-    }
-
-    /// Acks for all but the messages that have not been taken.
+    /// Acks for all but the messages that are still in it.
     pub(super) fn acks(self) -> Vec<MessageIdData> {
-        let mut ack_set = vec![0; if self.messages.is_empty() { 0 } else { self.batch_size.div_ceil(64) }];
+        if self.batch_size > 0 && self.messages.len() == self.batch_size {
+            return Vec::new();
+        }
+        let mut ack_set = vec![0u64; if self.messages.is_empty() { 0 } else { self.batch_size.div_ceil(64) }];
         for message in &self.messages {
             let Some(index) = message.batch_index else { return Vec::new() };
             ack_set[index / 64] |= 1 << (index % 64);
