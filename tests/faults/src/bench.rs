@@ -63,7 +63,8 @@ async fn pauses(target: &Target, folder: &Path, rounds: u32) -> Result<()> {
     let settings = target.settings(&[DEDUPLICATION, &session_setting(), "loadBalancerEnabled=false"]);
     let mut cluster = Cluster::start(&target.broker, folder, 3, &settings).await?;
     let workload = Workload::start(&cluster.members[0].broker, &cluster.ports(), 1, 200, 0).await?;
-    let (topic, second) = (&workload.topics[0], Duration::from_secs(1));
+    let topic = &workload.topics[0];
+    let second = Duration::from_secs(1);
     for (how, goal) in [("an unload", second), ("SIGTERM", second), ("SIGKILL", SESSION + 2 * second)] {
         let mut longest = Duration::ZERO;
         for _ in 0..rounds {

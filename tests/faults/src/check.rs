@@ -19,7 +19,8 @@ pub(crate) fn violations(events: &[Event]) -> Vec<String> {
         }
     }
 
-    let (mut delivered, mut acked) = (HashSet::new(), HashMap::new());
+    let mut delivered = HashSet::new();
+    let mut acked = HashMap::new();
     for (time, event) in events.iter().enumerate() {
         match *event {
             Event::Receipt(message, id) => match (stored.get(&message), id) {

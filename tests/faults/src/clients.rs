@@ -1,4 +1,6 @@
 //! Producers and consumers that reconnect for ever, as Pulsar's do, and write down what they see.
+//!
+//! They drive bare connections, so that each attempt, receipt and ack receipt is in the history.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,21 +8,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use client::{Client, Connection};
 use parking_lot::Mutex;
+use protocol::command::{self, InitialPosition, SubType};
 use protocol::{Command, MessageId, MessageMetadata, entry, request};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::history::{Event, History, KEYS, Message, Subscription};
-use crate::wire::{self, Wire};
 
 const UNRECEIPTED_MAX: u64 = 500;
 const PERMITS: u32 = 200;
 const RECONNECT_DELAY: Duration = Duration::from_millis(50);
 /// The first client of each pair leaves a silent broker, and the second outlasts any pause.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(30)];
+const SILENCE_MAX: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(30)];
 
 pub(crate) struct Topic {
     pub(crate) name: String,
@@ -29,10 +32,46 @@ pub(crate) struct Topic {
     pub(crate) publishing: AtomicBool,
 }
 
+/// A client that starts at the broker on this port, and leaves one that is silent for `silence_max`.
+pub(crate) fn client(port: u16, silence_max: Duration) -> Result<Client> {
+    let mut options = client::Options::default();
+    options.connect_timeout = silence_max;
+    options.silence_max = silence_max;
+    Ok(Client::new(&format!("pulsar://127.0.0.1:{port}"), options)?)
+}
+
+/// Waits until some bytes have moved, or the time is up.
+pub(crate) async fn exchange_until(connection: &mut Connection, deadline: Instant) -> Result<()> {
+    Ok(timeout_at(deadline, connection.exchange()).await.unwrap_or(Ok(()))?)
+}
+
+pub(crate) fn producer_request(topic: &str, name: &str, producer_id: u64, epoch: u64) -> Command {
+    Command::Producer(command::Producer {
+        topic: topic.into(),
+        producer_name: Some(name.into()),
+        producer_id,
+        request_id: producer_id,
+        epoch: Some(epoch),
+        ..Default::default()
+    })
+}
+
+pub(crate) fn subscribe_request(topic: &str, subscription: &str, kind: SubType, consumer_id: u64) -> Command {
+    Command::Subscribe(command::Subscribe {
+        topic: topic.into(),
+        subscription: subscription.into(),
+        sub_type: kind.into(),
+        consumer_id,
+        request_id: consumer_id,
+        initial_position: Some(InitialPosition::Earliest.into()),
+        ..Default::default()
+    })
+}
+
 impl Topic {
-    pub(crate) async fn connect(&self, patience: Duration) -> Result<Wire> {
+    pub(crate) async fn connect(&self, silence_max: Duration) -> Result<Connection> {
         let port = self.ports.choose(&mut rand::rng()).copied().unwrap_or_default();
-        Wire::to_owner(port, &self.name, patience).await
+        Ok(client(port, silence_max)?.connect_to_owner(&self.name).await?)
     }
 
     fn record(&self, event: Event) -> usize {
@@ -66,8 +105,8 @@ impl Topic {
 
     async fn producer_session(&self, producer: u8, interval: Duration, epoch: u64) -> Result<()> {
         let index = usize::from(producer);
-        let mut wire = self.connect(PATIENCE[index]).await?;
-        let reply = wire.call(wire::producer(&self.name, &producer.to_string(), 1, epoch)).await?;
+        let mut connection = self.connect(SILENCE_MAX[index]).await?;
+        let reply = connection.call(producer_request(&self.name, &producer.to_string(), 1, epoch)).await?;
         let Command::ProducerSuccess(success) = reply else { bail!("{reply:?}") };
         let (mut receipts, mut sent) = {
             let history = self.history.lock();
@@ -75,7 +114,8 @@ impl Topic {
         };
         self.record(Event::Resumed { producer, last_sequence: success.last_sequence_id(), receipts });
 
-        let (mut next, mut due) = (receipts, Instant::now());
+        let mut next = receipts;
+        let mut due = Instant::now();
         loop {
             while due <= Instant::now() {
                 due += interval;
@@ -84,8 +124,8 @@ impl Topic {
                 history.sent[index] = sent;
             }
             for sequence_id in std::mem::replace(&mut next, sent)..sent {
-                let (producer_name, partition_key) =
-                    (producer.to_string(), Some(format!("{producer}-{}", sequence_id % KEYS)));
+                let producer_name = producer.to_string();
+                let partition_key = Some(format!("{producer}-{}", sequence_id % KEYS));
                 let metadata = MessageMetadata {
                     producer_name,
                     sequence_id,
@@ -93,10 +133,16 @@ impl Topic {
                     publish_time: 1,
                     ..Default::default()
                 };
-                request::send(&mut wire.out, 1, &metadata, &self.payload(Message { producer, sequence: sequence_id }));
+                request::send(
+                    connection.output(),
+                    1,
+                    &metadata,
+                    &self.payload(Message { producer, sequence: sequence_id }),
+                );
             }
-            wire.exchange(due).await?;
-            while let Some((command, _)) = wire.next()? {
+            exchange_until(&mut connection, due).await?;
+            while let Some(frame) = connection.next_frame()? {
+                let command = frame.command()?;
                 let Command::SendReceipt(receipt) = command else { bail!("{command:?}") };
                 ensure!(
                     receipt.sequence_id == receipts,
@@ -113,23 +159,30 @@ impl Topic {
     pub(crate) async fn consume(self: Arc<Self>, subscription: Subscription, index: usize, seed: u64) {
         let mut rng = StdRng::seed_from_u64(seed);
         loop {
-            let outcome = self.consumer_session(subscription, PATIENCE[index], &mut rng).await;
+            let outcome = self.consumer_session(subscription, SILENCE_MAX[index], &mut rng).await;
             self.failed(format!("{} {index}", subscription.name()), outcome).await;
         }
     }
 
-    async fn consumer_session(&self, subscription: Subscription, patience: Duration, rng: &mut StdRng) -> Result<()> {
+    async fn consumer_session(
+        &self,
+        subscription: Subscription,
+        silence_max: Duration,
+        rng: &mut StdRng,
+    ) -> Result<()> {
         let session = self.record(Event::Opened);
-        let mut wire = self.connect(patience).await?;
-        wire.call(wire::subscribe(&self.name, subscription.name(), subscription.kind(), 1)).await?;
-        request::flow(&mut wire.out, 1, PERMITS);
-        let (mut held, mut asked, mut request_id) = (Vec::new(), HashMap::new(), 1);
+        let mut connection = self.connect(silence_max).await?;
+        connection.call(subscribe_request(&self.name, subscription.name(), subscription.kind(), 1)).await?;
+        request::flow(connection.output(), 1, PERMITS);
+        let mut held = Vec::new();
+        let mut asked = HashMap::new();
+        let mut request_id = 1;
         loop {
-            while let Some((command, stored)) = wire.next()? {
-                match command {
+            while let Some(frame) = connection.next_frame()? {
+                match frame.command()? {
                     Command::Message(delivery) => {
                         let id = MessageId::from(&delivery.message_id);
-                        let Some(message) = self.identify(stored) else {
+                        let Some(message) = self.identify(frame.entry) else {
                             self.record(Event::Corrupt(subscription, id));
                             bail!("{id} is damaged");
                         };
@@ -137,7 +190,7 @@ impl Topic {
                         // Some acks wait, which leaves holes.
                         let wait = if rng.random_ratio(1, 10) { rng.random_range(0..1000) } else { 0 };
                         held.push((Instant::now() + Duration::from_millis(wait), message, id));
-                        request::flow(&mut wire.out, 1, 1);
+                        request::flow(connection.output(), 1, 1);
                     }
                     Command::AckResponse(reply) if reply.error.is_none() => {
                         for message in asked.remove(&reply.request_id()).into_iter().flatten() {
@@ -152,10 +205,11 @@ impl Topic {
                 held.extract_if(.., |(due, ..)| *due <= now).map(|(_, message, id)| (message, id)).unzip();
             if !ids.is_empty() {
                 request_id += 1;
-                request::ack(&mut wire.out, 1, &ids, Some(request_id));
+                request::ack(connection.output(), 1, &ids, Some(request_id));
                 asked.insert(request_id, messages);
             }
-            wire.exchange(held.iter().map(|(due, ..)| *due).min().unwrap_or(now + patience)).await?;
+            let next_ack = held.iter().map(|(due, ..)| *due).min();
+            exchange_until(&mut connection, next_ack.unwrap_or(now + silence_max)).await?;
         }
     }
 }

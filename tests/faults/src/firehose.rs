@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use client::Connection;
 use hdrhistogram::Histogram;
 use protocol::command::SubType;
 use protocol::{Command, MessageId, MessageMetadata, request};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use crate::wire::{self, Wire};
+use crate::clients::{client, exchange_until, producer_request, subscribe_request};
 use crate::workload::STUCK_AFTER;
 
 const PAYLOAD: [u8; 128] = [b'x'; 128];
@@ -18,7 +19,7 @@ const PERMITS: u32 = 50_000;
 const TICK: Duration = Duration::from_millis(1);
 
 pub(crate) struct Firehose {
-    wire: Wire,
+    connection: Connection,
     /// For each topic's producer, its next sequence id and when its unreceipted messages were due.
     producers: Vec<(u64, VecDeque<Instant>)>,
     consumer: JoinSet<Result<()>>,
@@ -34,47 +35,43 @@ pub(crate) struct Outcome {
 impl Firehose {
     pub(crate) async fn open(port: u16, name: &str, topics: u64) -> Result<Self> {
         let names: Vec<_> = (0..topics).map(|index| format!("persistent://public/default/{name}-{index}")).collect();
-        let (mut wire, mut consuming) =
-            (Wire::connect(port, STUCK_AFTER).await?, Wire::connect(port, STUCK_AFTER).await?);
-        for name in &names {
-            wire.call(Command::Lookup(protocol::command::Lookup { topic: name.clone(), ..Default::default() })).await?;
-        }
-        for group in names.iter().zip(0..).collect::<Vec<_>>().chunks(100) {
-            group
-                .iter()
-                .for_each(|&(name, id)| wire::subscribe(name, "s", SubType::Exclusive, id).write(&mut consuming.out));
-            for _ in group {
-                consuming.receive().await?;
-            }
-            group.iter().for_each(|&(name, id)| wire::producer(name, "p", id, 0).write(&mut wire.out));
-            for _ in group {
-                wire.receive().await?;
-            }
-        }
-        (0..topics).for_each(|id| request::flow(&mut consuming.out, id, PERMITS));
+        let client = client(port, STUCK_AFTER)?;
+        // The lookups make the broker take the topics' bundles.
+        client.look_up(&names).await?;
+        let mut producing = client.connect().await?;
+        let mut consuming = client.connect().await?;
+        let numbered = || names.iter().zip(0..);
+        consuming.call_all(numbered().map(|(name, id)| subscribe_request(name, "s", SubType::Exclusive, id))).await?;
+        producing.call_all(numbered().map(|(name, id)| producer_request(name, "p", id, 0))).await?;
+        (0..topics).for_each(|id| request::flow(consuming.output(), id, PERMITS));
         let mut consumer = JoinSet::new();
         consumer.spawn(consume(consuming));
-        Ok(Self { wire, producers: vec![Default::default(); names.len()], consumer })
+        Ok(Self { connection: producing, producers: vec![Default::default(); names.len()], consumer })
     }
 
     /// Offers `rate` messages a second for `length`, and waits for their receipts.
     pub(crate) async fn run(&mut self, rate: u32, length: Duration) -> Result<Outcome> {
-        let (start, total) = (Instant::now(), (f64::from(rate) * length.as_secs_f64()) as u64);
-        let (mut sent, mut latencies, mut first_receipt) = (0, Histogram::<u64>::new(3)?, None);
+        let start = Instant::now();
+        let total = (f64::from(rate) * length.as_secs_f64()) as u64;
+        let mut sent = 0;
+        let mut latencies = Histogram::<u64>::new(3)?;
+        let mut first_receipt = None;
         let mut metadata = MessageMetadata { producer_name: "p".into(), publish_time: 1, ..Default::default() };
         while latencies.len() < total {
             let due = ((f64::from(rate) * start.elapsed().as_secs_f64()) as u64).min(total);
             while sent < due && sent - latencies.len() < u64::from(rate) {
                 let id = sent % self.producers.len() as u64;
                 let (sequence, pending) = &mut self.producers[id as usize];
-                (metadata.sequence_id, *sequence) = (*sequence, *sequence + 1);
-                request::send(&mut self.wire.out, id, &metadata, &PAYLOAD);
+                metadata.sequence_id = *sequence;
+                *sequence += 1;
+                request::send(self.connection.output(), id, &metadata, &PAYLOAD);
                 pending.push_back(start + Duration::from_secs(sent) / rate);
                 sent += 1;
             }
-            self.wire.exchange(Instant::now() + TICK).await?;
+            exchange_until(&mut self.connection, Instant::now() + TICK).await?;
             let now = Instant::now();
-            while let Some((command, _)) = self.wire.next()? {
+            while let Some(frame) = self.connection.next_frame()? {
+                let command = frame.command()?;
                 let Command::SendReceipt(receipt) = command else { bail!("the producer got {command:?}") };
                 let due =
                     self.producers.get_mut(receipt.producer_id as usize).and_then(|(_, pending)| pending.pop_front());
@@ -92,19 +89,20 @@ impl Firehose {
     }
 }
 
-async fn consume(mut wire: Wire) -> Result<()> {
+async fn consume(mut connection: Connection) -> Result<()> {
     let mut received = Vec::new();
     loop {
-        while let Some((command, _)) = wire.next()? {
+        while let Some(frame) = connection.next_frame()? {
+            let command = frame.command()?;
             let Command::Message(message) = command else { bail!("the consumer got {command:?}") };
             received.push((message.consumer_id, MessageId::from(&message.message_id)));
         }
         received.sort_by_key(|&(consumer, _)| consumer);
         for group in received.chunk_by(|one, other| one.0 == other.0) {
-            request::ack(&mut wire.out, group[0].0, &group.iter().map(|&(_, id)| id).collect::<Vec<_>>(), None);
-            request::flow(&mut wire.out, group[0].0, group.len() as u32);
+            request::ack(connection.output(), group[0].0, &group.iter().map(|&(_, id)| id).collect::<Vec<_>>(), None);
+            request::flow(connection.output(), group[0].0, group.len() as u32);
         }
         received.clear();
-        wire.exchange(Instant::now() + STUCK_AFTER).await?;
+        connection.exchange().await?;
     }
 }

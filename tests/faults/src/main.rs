@@ -7,7 +7,6 @@ mod firehose;
 mod history;
 mod runs;
 mod schedule;
-mod wire;
 mod workload;
 
 use std::path::{Path, PathBuf};
@@ -66,7 +65,8 @@ async fn main() -> Result<()> {
     let Arguments { task, target, keep } = Arguments::parse();
     ensure!(target.broker.is_file(), "no broker at {}; build one, or pass --broker", target.broker.display());
     let mut folder = tempfile::Builder::new().prefix("geminga-faults-").tempdir()?;
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let work = async {
         match &task {
             Task::Cluster => serve(&target, folder.path()).await,

@@ -47,13 +47,16 @@ pub(crate) struct Step {
 
 /// Deals the kinds like a deck, so that even a short run repeats none.
 pub(crate) fn steps(kinds: &[Kind], count: usize, seed: u64) -> Vec<Step> {
-    let (mut rng, mut deck) = (StdRng::seed_from_u64(seed), Vec::new());
+    let mut rng = StdRng::seed_from_u64(seed);
+    let mut deck = Vec::new();
     let deal = || {
         if deck.is_empty() {
             deck = kinds.to_vec();
             deck.shuffle(&mut rng);
         }
-        let (target, length, hurried) = (rng.random_range(0..1 << 20), rng.random(), rng.random_ratio(1, 3));
+        let target = rng.random_range(0..1 << 20);
+        let length = rng.random();
+        let hurried = rng.random_ratio(1, 3);
         Some(Step { kind: deck.pop()?, target, length, hurried })
     };
     std::iter::from_fn(deal).take(count).collect()
@@ -61,8 +64,9 @@ pub(crate) fn steps(kinds: &[Kind], count: usize, seed: u64) -> Vec<Step> {
 
 /// The index of the member that owns the topic.
 pub(crate) async fn owner(cluster: &Cluster, topic: &Topic) -> Result<usize> {
-    let wire = eventually(STUCK_AFTER, || topic.connect(STUCK_AFTER)).await.context("the topic has no owner")?;
-    cluster.ports().iter().position(|&port| port == wire.port).context("the owner is no member")
+    let connection = eventually(STUCK_AFTER, || topic.connect(STUCK_AFTER)).await.context("the topic has no owner")?;
+    let is_owner = |port: &u16| connection.address() == format!("127.0.0.1:{port}");
+    cluster.ports().iter().position(is_owner).context("the owner is no member")
 }
 
 async fn disturb(proxy: &Proxy, fault: Fault, length: Duration) {
@@ -147,7 +151,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_seed_fixes_the_schedule_and_every_kind_gets_its_turn() {
+    fn a_seed_fixes_the_schedule_and_every_kind_is_dealt() {
         let all = Kind::value_variants();
         assert_eq!(steps(all, 40, 7), steps(all, 40, 7));
         assert_ne!(steps(all, 40, 7), steps(all, 40, 8));

@@ -11,9 +11,8 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 
 use crate::check::violations;
-use crate::clients::Topic;
+use crate::clients::{Topic, subscribe_request};
 use crate::history::{Event, PRODUCERS, Subscription};
-use crate::wire;
 
 pub(crate) const NAMESPACE: &str = "public/faults";
 /// With no fault in force, a client that gets nowhere for this long is stuck.
@@ -33,12 +32,13 @@ impl Workload {
         admin.admin("PUT", &format!("namespaces/{NAMESPACE}"), r#"{"bundles":{"numBundles":4}}"#).await?;
         let mut workload = Self { topics: Vec::new(), clients: JoinSet::new() };
         for index in 0..topics {
-            let (name, ports) = (format!("persistent://{NAMESPACE}/orders-{index}"), ports.to_vec());
+            let name = format!("persistent://{NAMESPACE}/orders-{index}");
+            let ports = ports.to_vec();
             let topic = Arc::new(Topic { name, ports, history: Default::default(), publishing: true.into() });
             for subscription in Subscription::ALL {
-                let subscribe = wire::subscribe(&topic.name, subscription.name(), subscription.kind(), 1);
-                eventually(STUCK_AFTER, async || topic.connect(STUCK_AFTER).await?.call(subscribe.clone()).await)
-                    .await?;
+                let subscribe = subscribe_request(&topic.name, subscription.name(), subscription.kind(), 1);
+                let attempt = async || Ok(topic.connect(STUCK_AFTER).await?.call(subscribe.clone()).await?);
+                eventually(STUCK_AFTER, attempt).await?;
             }
             for producer in 0..PRODUCERS {
                 workload.clients.spawn(topic.clone().produce(producer as u8, Duration::from_secs(1) / rate));
@@ -122,7 +122,8 @@ impl Workload {
     pub(crate) async fn finish(mut self, admin: &Broker) -> Result<()> {
         let drained = self.drain(admin).await;
         self.clients.shutdown().await;
-        let (mut report, mut counts) = (String::new(), [0; 3]);
+        let mut report = String::new();
+        let mut counts = [0; 3];
         for topic in &self.topics {
             let events = &topic.history.lock().events;
             let found = violations(events);
