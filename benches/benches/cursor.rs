@@ -19,7 +19,8 @@ fn acks(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(COUNT));
     for holes in [0, 100_000, 1_000_000] {
         for (name, scramble) in [("ack in order", 0), ("ack out of order", 0x2b5)] {
-            let (mut cursor, mut next) = (with_holes(holes), 2 * holes);
+            let mut cursor = with_holes(holes);
+            let mut next = 2 * holes;
             group.bench_function(BenchmarkId::new(name, format!("{holes} holes")), |bencher| {
                 bencher.iter(|| {
                     (0..COUNT).for_each(|index| assert!(cursor.ack(next + (index ^ scramble))));
@@ -29,7 +30,8 @@ fn acks(criterion: &mut Criterion) {
         }
     }
     for holes in [100_000, 1_000_000] {
-        let (cursor, mut bytes) = (with_holes(holes), Vec::new());
+        let cursor = with_holes(holes);
+        let mut bytes = Vec::new();
         cursor.encode(&mut bytes);
         group.throughput(Throughput::Elements(holes));
         group.bench_function(BenchmarkId::new("fill holes", holes), |bencher| {

@@ -19,7 +19,8 @@ impl Topic {
     /// With `stalled`, consumers have sticky ranges, and the hash 0 has no owner.
     fn new(kind: Kind, consumers: u64, stalled: bool) -> Self {
         let mut config = Config::default();
-        (config.unacked_per_consumer_max, config.unacked_per_subscription_max) = (u32::MAX, u32::MAX);
+        config.unacked_per_consumer_max = u32::MAX;
+        config.unacked_per_subscription_max = u32::MAX;
         let mut dispatcher = Dispatcher::new(Cursor::new(0), 0, config);
         for id in 0..consumers {
             let mut join = Join::new(ConsumerId(id), kind, "consumer");
@@ -42,7 +43,8 @@ impl Topic {
             self.records.clear();
             self.records.extend((read.from..through).map(|offset| {
                 let mut record = Record::new(offset);
-                (record.size, record.key_hash) = (128, offset.wrapping_mul(40_503) as u16 | 1);
+                record.size = 128;
+                record.key_hash = offset.wrapping_mul(40_503) as u16 | 1;
                 edit(&mut record);
                 record
             }));

@@ -24,7 +24,8 @@ fn wire(criterion: &mut Criterion) {
     for size in [128, 1024] {
         let mut sends = Vec::new();
         for sequence_id in 5_000_000..5_000_000 + COUNT {
-            let (producer_name, publish_time) = ("standalone-1-1".into(), 1_800_000_000_000);
+            let producer_name = "standalone-1-1".into();
+            let publish_time = 1_800_000_000_000;
             let metadata = MessageMetadata { producer_name, sequence_id, publish_time, ..Default::default() };
             request::send(&mut sends, 1, &metadata, &vec![7; size]);
         }

@@ -26,7 +26,8 @@ async fn publish(log: &mut Log) {
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
-    let (runtime, folder) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let options = Options::new(Budget::new(256 << 20));
     let storage = runtime.block_on(Storage::on_disk(folder.path(), Arc::new(Memory::new()), options)).unwrap();
     let open = |name| runtime.block_on(storage.open(&TopicName::parse(name).unwrap(), 1, true)).unwrap().unwrap();
@@ -50,7 +51,8 @@ fn main() {
         log.close().await.unwrap();
     });
     let log = open("backlog");
-    let (reader, end) = (log.reader(), log.end());
+    let reader = log.reader();
+    let end = log.end();
     let drain = || async {
         for from in (0..end).step_by(2000) {
             let offsets = Vec::from_iter(reader.index(from, 2000).await.unwrap().iter().map(|record| record.offset));

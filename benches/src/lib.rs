@@ -1,7 +1,8 @@
-//! The load generator, the bare relay, and the comparison of Geminga with Apache Pulsar that uses both.
+//! The load generator, the bare relay, the comparison of Geminga with Apache Pulsar that uses both, and experiments
+//! that put Geminga alone under pressure.
 
 pub mod compare;
+pub mod experiments;
 pub mod load;
 pub mod relay;
 pub mod usage;
-mod wire;

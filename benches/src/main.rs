@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use benches::load::{Load, Measured, Phase, Publish, Shape, Until, since_epoch};
-use benches::{compare, relay, usage};
+use benches::{compare, experiments, relay, usage};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 const OTHERS: &str = "\
 Also:
   cargo xtask bench micro [FILTER]                           the criterion benches
   cargo xtask bench cluster                                  hand-overs, and a slow object store
-  cargo xtask bench memory                                   resident memory under a tight budget
   cargo xtask bench ack-holes [MESSAGES [SETTING=VALUE]...]  Key_Shared consumers that sometimes sleep";
 
 /// Measures Geminga, Apache Pulsar and a bare relay under the same loads.
@@ -40,6 +39,8 @@ enum Command {
         #[arg(long)]
         data_dir: PathBuf,
     },
+    #[command(flatten)]
+    Experiment(experiments::Experiment),
 }
 
 #[derive(Args)]
@@ -78,7 +79,9 @@ fn load(options: &LoadOptions) -> Result<()> {
     let cpu = || anyhow::Ok([usage::cpu_seconds(process::id()).ok(), options.pid.map(usage::cpu_seconds).transpose()?]);
     let mut load = Load::connect(&options.url, &topic, &options.shape)?;
     load.run(phase(options.warm_up))?;
-    let (before, measured, after) = (cpu()?, load.run(phase(options.seconds))?, cpu()?);
+    let before = cpu()?;
+    let measured = load.run(phase(options.seconds))?;
+    let after = cpu()?;
     load.finish()?;
     let [generator, broker] = [0, 1].map(|at| Some((after[at]? - before[at]?) * 1e6 / measured.received as f64));
     let memory = options.pid.map(usage::peak_mib).transpose()?;
@@ -109,6 +112,7 @@ fn load(options: &LoadOptions) -> Result<()> {
 fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => compare::run(&cli.compare),
+        Some(Command::Experiment(experiment)) => experiment.run(),
         Some(Command::Load(options)) => load(&options),
         Some(Command::Relay { port, data_dir }) => {
             let listener =

@@ -5,17 +5,18 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result, bail};
-
-use crate::wire::{Frame, Inbox, PROTOCOL_VERSION, Put, fields, kind};
+use protocol::command::{self, LookupType};
+use protocol::{Command, Frame, Kind, MessageId, reply, view};
 
 const GROUP_BYTES: usize = 4 << 20;
+const FRAME_BYTES_MAX: usize = 64 << 20;
 
 type Writer = Arc<Mutex<TcpStream>>;
 
@@ -34,8 +35,9 @@ pub fn serve(listener: TcpListener, mut file: File, ring_bytes: u64) -> Result<(
     file.sync_all()?;
     let relay = Arc::new(Relay { file, ring_bytes, position: Mutex::default(), topics: Mutex::default() });
     loop {
-        let (relay, (socket, _)) = (relay.clone(), listener.accept()?);
-        thread::spawn(move || relay.converse(&socket).inspect_err(|error| eprintln!("relay: {error:#}")));
+        let (socket, _) = listener.accept()?;
+        let relay = relay.clone();
+        thread::spawn(move || relay.serve_connection(&socket).inspect_err(|error| eprintln!("relay: {error:#}")));
     }
 }
 
@@ -52,42 +54,52 @@ struct Routes {
 }
 
 impl Relay {
-    fn converse(&self, socket: &TcpStream) -> Result<()> {
+    fn serve_connection(&self, mut socket: &TcpStream) -> Result<()> {
         socket.set_nodelay(true)?;
         let own = Arc::new(Mutex::new(socket.try_clone()?));
-        let (mut inbox, mut replies, mut routes, mut entry) =
-            (Inbox::new(GROUP_BYTES), Vec::new(), Routes::default(), 0);
-        while inbox.read(socket)? > 0 {
-            let (mut rest, entry_before) = (inbox.bytes(), entry);
-            while let Some(frame) = Frame::take(&mut rest)? {
-                if frame.kind != kind::SEND {
-                    self.answer(&frame, &own, &mut routes, &mut replies)?;
-                    continue;
+        let mut input = vec![0; GROUP_BYTES];
+        let mut filled = 0;
+        let mut replies = Vec::new();
+        let mut routes = Routes::default();
+        let mut id = MessageId::default();
+        loop {
+            if filled == input.len() {
+                input.resize(2 * filled, 0);
+            }
+            match socket.read(&mut input[filled..])? {
+                0 => return Ok(()),
+                count => filled += count,
+            }
+            let first_id = id;
+            let mut taken = 0;
+            while let Some((frame, size)) = Frame::next(&input[taken..filled], FRAME_BYTES_MAX)? {
+                taken += size;
+                match frame.kind() {
+                    Some(Kind::Send) => {
+                        let send = view::Send::read(frame.body)?;
+                        let route = routes.producers.get(send.producer_id as usize).copied().flatten();
+                        let (output, consumer) = route.context("no such producer")?;
+                        reply::send_receipt(&mut replies, send.producer_id, send.sequence_id, 0, id);
+                        let (_, out) = &mut routes.outputs[output];
+                        reply::message_head(out, consumer, id, -1, 0, &[], None, frame.entry.len());
+                        out.extend_from_slice(frame.entry);
+                        id.entry += 1;
+                    }
+                    Some(Kind::Ack | Kind::Flow) => {}
+                    _ => self.answer(frame.command()?, &own, &mut routes, &mut replies)?,
                 }
-                let [producer, sequence] = fields(frame.body, [1, 2])?.map(|field| field.number);
-                let (output, consumer) =
-                    routes.producers.get(producer as usize).copied().flatten().context("no such producer")?;
-                replies.command(kind::SEND_RECEIPT, |body| {
-                    body.number(1, producer).number(2, sequence).nested(3, |id| id.number(1, 0).number(2, entry))
-                });
-                routes.outputs[output].1.frame(
-                    kind::MESSAGE,
-                    |body| body.number(1, consumer).nested(2, |id| id.number(1, 0).number(2, entry)),
-                    |out| out.raw(frame.entry),
-                );
-                entry += 1;
             }
-            if entry > entry_before {
-                self.sync(&inbox.bytes()[..inbox.bytes().len() - rest.len()])?;
+            if id > first_id {
+                self.sync(&input[..taken])?;
             }
-            inbox.keep(rest.len());
+            input.copy_within(taken..filled, 0);
+            filled -= taken;
             let outputs = routes.outputs.iter_mut().map(|(writer, bytes)| (&*writer, bytes));
             for (writer, bytes) in outputs.chain([(&own, &mut replies)]).filter(|(_, bytes)| !bytes.is_empty()) {
                 lock(writer).write_all(bytes)?;
                 bytes.clear();
             }
         }
-        Ok(())
     }
 
     fn sync(&self, group: &[u8]) -> Result<()> {
@@ -101,25 +113,31 @@ impl Relay {
         Ok(self.file.sync_data()?)
     }
 
-    fn answer(&self, frame: &Frame, own: &Writer, routes: &mut Routes, replies: &mut Vec<u8>) -> Result<()> {
-        match frame.kind {
-            kind::ACK | kind::FLOW => replies,
-            kind::CONNECT => {
-                replies.command(kind::CONNECTED, |body| body.bytes(1, "relay").number(2, PROTOCOL_VERSION))
+    fn answer(&self, request: Command, own: &Writer, routes: &mut Routes, replies: &mut Vec<u8>) -> Result<()> {
+        match request {
+            Command::Connect(_) => Command::Connected(command::Connected {
+                server_version: "relay".into(),
+                protocol_version: Some(protocol::VERSION),
+                ..Default::default()
+            })
+            .write(replies),
+            Command::Ping(_) => Command::Pong(command::Pong {}).write(replies),
+            Command::Lookup(lookup) => Command::LookupResponse(command::LookupResponse {
+                request_id: lookup.request_id,
+                response: Some(LookupType::Connect.into()),
+                broker_service_url: Some(format!("pulsar://{}", lock(own).local_addr()?)),
+                proxy_through_service_url: Some(true),
+                ..Default::default()
+            })
+            .write(replies),
+            Command::Subscribe(subscribe) => {
+                lock(&self.topics).entry(subscribe.topic).or_default().push((own.clone(), subscribe.consumer_id));
+                reply::success(replies, subscribe.request_id);
             }
-            kind::LOOKUP => {
-                let [request] = fields(frame.body, [2])?;
-                replies.command(kind::LOOKUP_RESPONSE, |body| body.number(3, 1).number(4, request.number).number(8, 1))
-            }
-            kind::SUBSCRIBE => {
-                let [topic, consumer, request] = fields(frame.body, [1, 4, 5])?;
-                lock(&self.topics).entry(topic.text()).or_default().push((own.clone(), consumer.number));
-                replies.command(kind::SUCCESS, |body| body.number(1, request.number))
-            }
-            kind::PRODUCER => {
-                let [topic, producer, request, name] = fields(frame.body, [1, 2, 3, 4])?;
-                let (topics, producer) = (lock(&self.topics), producer.number as usize);
-                let Some(consumers) = topics.get(&topic.text()).filter(|_| producer < 1 << 20) else {
+            Command::Producer(request) => {
+                let topics = lock(&self.topics);
+                let producer = request.producer_id as usize;
+                let Some(consumers) = topics.get(&request.topic).filter(|_| producer < 1 << 20) else {
                     bail!("the relay serves only the load generator");
                 };
                 let (writer, consumer) = &consumers[producer % consumers.len()];
@@ -130,18 +148,16 @@ impl Relay {
                     });
                 routes.producers.resize(routes.producers.len().max(producer + 1), None);
                 routes.producers[producer] = Some((output, *consumer));
-                replies.command(kind::PRODUCER_SUCCESS, |body| body.number(1, request.number).bytes(2, name.bytes))
+                reply::producer_success(replies, request.request_id, request.producer_name(), -1, &[], None, true);
             }
-            kind::CLOSE_PRODUCER | kind::CLOSE_CONSUMER => {
-                if frame.kind == kind::CLOSE_CONSUMER {
-                    // The generator closes all of its consumers together.
-                    lock(&self.topics).clear();
-                }
-                let [request] = fields(frame.body, [2])?;
-                replies.command(kind::SUCCESS, |body| body.number(1, request.number))
+            Command::CloseProducer(close) => reply::success(replies, close.request_id),
+            Command::CloseConsumer(close) => {
+                // The generator closes all of its consumers together.
+                lock(&self.topics).clear();
+                reply::success(replies, close.request_id);
             }
-            other => bail!("the relay serves only the load generator, which sends no command {other}"),
-        };
+            other => bail!("the relay serves only the load generator, which sends no {:?}", other.kind()),
+        }
         Ok(())
     }
 }

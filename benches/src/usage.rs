@@ -36,6 +36,13 @@ pub fn peak_mib(pid: u32) -> Result<f64> {
     status_mib(pid, "VmHWM:")
 }
 
+/// What it has read from files, whether or not the operating system had that cached.
+pub(crate) fn read_mib(pid: u32) -> Result<f64> {
+    let io = read(pid, "io")?;
+    let bytes = io.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse::<f64>().ok());
+    Ok(bytes.with_context(|| format!("/proc/{pid}/io has no count of the bytes read"))? / MIB)
+}
+
 /// The size of the files in a folder, which may be changing.
 pub fn disk_mib(folder: &Path) -> f64 {
     let size = |entry: fs::DirEntry| match entry.metadata() {

@@ -31,12 +31,15 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_delivery_allocates_nothing() {
     for priorities in [1, 4] {
-        let (mut selector, mut permits, at_first) = (Selector::new(), Permits::new(), ALLOCATIONS.get());
+        let mut selector = Selector::new();
+        let mut permits = Permits::new();
+        let at_first = ALLOCATIONS.get();
         for id in 0..200 {
             assert!(selector.insert(id, id % priorities) && permits.join(id));
             permits.grant(&id, 3);
         }
-        let (before, mut deliveries) = (ALLOCATIONS.get(), 0);
+        let before = ALLOCATIONS.get();
+        let mut deliveries = 0;
         assert!(before > at_first, "joining does allocate, so the counter is dead");
         while let Some(&id) = selector.select(|id| permits.has_credit(id)) {
             let spent = permits.debit(&id, Cost::ONE) == Some(0);

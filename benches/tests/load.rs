@@ -22,14 +22,18 @@ fn relay() -> String {
 /// Passes the tenth message on each connection through `tamper`.
 fn proxy(tamper: fn(&mut Vec<u8>)) -> String {
     const MESSAGE: [u8; 2] = [8, 9];
-    let ((listener, address), upstream) = (listen(), relay());
+    let (listener, address) = listen();
+    let upstream = relay();
     thread::spawn(move || {
         for client in listener.incoming() {
-            let (mut client, mut server) = (client.unwrap(), TcpStream::connect(&upstream).unwrap());
-            let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+            let mut client = client.unwrap();
+            let mut server = TcpStream::connect(&upstream).unwrap();
+            let mut from = client.try_clone().unwrap();
+            let mut to = server.try_clone().unwrap();
             thread::spawn(move || io::copy(&mut from, &mut to));
             thread::spawn(move || -> io::Result<()> {
-                let (mut length, mut messages) = ([0; 4], 0);
+                let mut length = [0; 4];
+                let mut messages = 0;
                 loop {
                     server.read_exact(&mut length)?;
                     let mut frame = [&length[..], &vec![0; u32::from_be_bytes(length) as usize]].concat();
@@ -81,8 +85,10 @@ fn latency_counts_from_when_a_message_was_due() {
     let upstream = relay();
     thread::spawn(move || {
         for client in listener.incoming() {
-            let (mut client, mut server) = (client.unwrap(), TcpStream::connect(&upstream).unwrap());
-            let (mut from, mut to) = (server.try_clone().unwrap(), client.try_clone().unwrap());
+            let mut client = client.unwrap();
+            let mut server = TcpStream::connect(&upstream).unwrap();
+            let mut from = server.try_clone().unwrap();
+            let mut to = client.try_clone().unwrap();
             thread::spawn(move || io::copy(&mut from, &mut to));
             thread::spawn(move || {
                 // A kilobyte is the handshake and the first few messages.

@@ -33,7 +33,8 @@ pub(super) fn draw(report: &Report) -> Result<String, fmt::Error> {
     let mut body = String::new();
     let left = panel(&mut body, MARGIN, "Throughput: longer is better", &rates)?;
     let right = panel(&mut body, MARGIN + PANEL_WIDTH, "Cost and delay: shorter is better", &costs)?;
-    let (mut x, y) = (MARGIN, left.max(right) + 8);
+    let mut x = MARGIN;
+    let y = left.max(right) + 8;
     for (who, name) in [
         (Who::Geminga, "Geminga"),
         (Who::Pulsar, "Apache Pulsar 5.0.1"),
@@ -47,7 +48,8 @@ pub(super) fn draw(report: &Report) -> Result<String, fmt::Error> {
     }
     let note = format!("Medians, synced before each receipt; lines span the rounds. {}", escape(&report.machine));
     writeln!(body, r##"<text x="{MARGIN}" y="{}" fill="#59636e" font-size="11">{note}</text>"##, y + 32)?;
-    let (width, height) = (2 * PANEL_WIDTH + MARGIN, y + 48);
+    let width = 2 * PANEL_WIDTH + MARGIN;
+    let height = y + 48;
     Ok(format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" height="{height}" font-family="sans-serif" font-size="12" fill="#1f2328">
 <title>Geminga, Apache Pulsar and a bare relay under the same loads</title>

@@ -13,7 +13,7 @@ use super::trial::Trial;
 use crate::load::{Load, Shape};
 use crate::usage;
 
-const PATIENCE: Duration = Duration::from_secs(240);
+const RUN_TIME_MAX: Duration = Duration::from_secs(240);
 
 /// A running pulsar-perf, which ends with this.
 struct Perf(Child);
@@ -30,7 +30,7 @@ impl Perf {
     fn summary(&mut self, log: &Path) -> Result<(f64, f64)> {
         let began = Instant::now();
         while self.0.try_wait()?.is_none() {
-            ensure!(began.elapsed() < PATIENCE, "pulsar-perf did not finish; see {}", log.display());
+            ensure!(began.elapsed() < RUN_TIME_MAX, "pulsar-perf did not finish; see {}", log.display());
             thread::sleep(Duration::from_millis(100));
         }
         parse_summary(&fs::read_to_string(log)?).with_context(|| format!("no summary in {}", log.display()))
@@ -62,7 +62,8 @@ pub(super) fn run(trial: &mut Trial) -> Result<()> {
         spawn("consume", "--subscriptions load --subscription-type Shared --num-consumers 4")?;
     let flat_out = "--rate 100000000 --size 128 --disable-batching --num-producers 4 --max-outstanding 5000";
     let (mut produce, produce_log) = spawn("produce", &format!("{flat_out} --admin-url {web}"))?;
-    let ((sent, _), (received, rate)) = (produce.summary(&produce_log)?, consume.summary(&consume_log)?);
+    let (sent, _) = produce.summary(&produce_log)?;
+    let (received, rate) = consume.summary(&consume_log)?;
     let cpu = usage::cpu_seconds(pid)? - before;
     ensure!(sent.min(received) > 0.0, "pulsar-perf sent {sent} messages and received {received}");
     trial.record("sent", Unit::Count, Goal::None, sent);

@@ -24,7 +24,8 @@ pub(super) fn stalled(trial: &mut Trial) -> Result<()> {
         let messages = (4 * (wanted - load.outstanding())).clamp(10_000, 1_000_000);
         load.run(stalling(Publish::Count(messages), Until::Quiet(Duration::from_millis(100))))?;
     }
-    let (waiting, last) = (load.outstanding(), load.run(paced)?);
+    let waiting = load.outstanding();
+    let last = load.run(paced)?;
     ensure!(load.received_by_consumer()[0] == 0, "a consumer that granted no permits was sent messages");
     let catch_up = load.run(Phase::DRAIN)?;
     let received = load.received_by_consumer();
@@ -70,12 +71,16 @@ pub(super) fn idle_topics(trial: &mut Trial) -> Result<()> {
     // Every topic has yet to trim its acked entries and be checkpointed, which is work that the messages caused.
     let busy_until = usage::cpu_seconds(pid)?;
     load.run(rest(trial.time(20.0)))?;
-    let (before, idle, after) = (usage::cpu_seconds(pid)?, load.run(rest(trial.time(10.0)))?, usage::cpu_seconds(pid)?);
-    let (memory, peak) = (usage::resident_mib(pid)?, usage::peak_mib(pid)?);
+    let before = usage::cpu_seconds(pid)?;
+    let idle = load.run(rest(trial.time(10.0)))?;
+    let after = usage::cpu_seconds(pid)?;
+    let memory = usage::resident_mib(pid)?;
+    let peak = usage::peak_mib(pid)?;
     load.disconnect()?;
 
     trial.server()?.restart()?;
-    let (ready, began) = (trial.server()?.start_time, Instant::now());
+    let ready = trial.server()?.start_time;
+    let began = Instant::now();
     load.reconnect(&url)?;
     let loaded = began.elapsed();
     load.run(Phase::new(Publish::Count(shape.topics as u64), Until::Delivered))?;
@@ -102,10 +107,13 @@ pub(super) fn soak(trial: &mut Trial) -> Result<()> {
     let stretch = Phase::new(Publish::For(trial.time(60.0) / SAMPLES_A_MINUTE), Until::Published);
     let mut minutes = Vec::new();
     for minute in 1..=10 {
-        let (mut rate, mut memory, mut disk) = (0.0, 0.0_f64, 0.0_f64);
+        let mut rate = 0.0;
+        let mut memory = 0.0_f64;
+        let mut disk = 0.0_f64;
         for _ in 0..SAMPLES_A_MINUTE {
             rate += load.run(stretch)?.rate() / f64::from(SAMPLES_A_MINUTE);
-            (memory, disk) = (memory.max(usage::resident_mib(pid)?), disk.max(usage::disk_mib(&data)));
+            memory = memory.max(usage::resident_mib(pid)?);
+            disk = disk.max(usage::disk_mib(&data));
         }
         eprintln!(
             "    {minute:>2} of 10: {rate:.0} msg/s, at most {memory:.0} MiB of memory and {disk:.0} MiB on disk"

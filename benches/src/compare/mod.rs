@@ -56,7 +56,7 @@ pub struct Options {
     output: PathBuf,
 }
 
-fn absolute(path: &str) -> std::io::Result<PathBuf> {
+pub(crate) fn absolute(path: &str) -> std::io::Result<PathBuf> {
     path::absolute(path)
 }
 
@@ -96,7 +96,8 @@ pub fn run(options: &Options) -> Result<()> {
         }
         return Ok(());
     }
-    let (workloads, began) = (options.selected()?, Instant::now());
+    let workloads = options.selected()?;
+    let began = Instant::now();
     ensure!(options.broker.is_file(), "there is no {}: run `cargo build --release`", options.broker.display());
     fs::create_dir_all(&options.output).with_context(|| format!("cannot make {}", options.output.display()))?;
     let mut report =
@@ -112,7 +113,8 @@ pub fn run(options: &Options) -> Result<()> {
         // Pulsar keeps its topics from round to round, but after a failure they may hold messages.
         let mut failures = 0;
         for (round, who) in options.trials(workload) {
-            let (server, topic) = (pulsar.take_if(|_| who == Who::Pulsar), format!("{}-{failures}", workload.name));
+            let server = pulsar.take_if(|_| who == Who::Pulsar);
+            let topic = format!("{}-{failures}", workload.name);
             let mut trial = Trial { who, options, server, topic: &topic, first_round: round == 0, samples: Vec::new() };
             trial.server.iter().try_for_each(|server| server.set_paused(false))?;
             let outcome = (workload.run)(&mut trial);

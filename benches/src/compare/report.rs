@@ -88,8 +88,9 @@ impl Spread {
         let mut sorted = self.rounds.clone();
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
-        (self.min, self.median, self.max) =
-            (sorted[0], sorted[last / 2].midpoint(sorted[last.div_ceil(2)]), sorted[last]);
+        self.min = sorted[0];
+        self.median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
+        self.max = sorted[last];
     }
 }
 

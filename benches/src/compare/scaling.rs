@@ -11,7 +11,8 @@ const SECONDS: f64 = 2.0;
 
 /// Runs `cost` with `small` and with ten times that, each time on a new broker.
 fn tenfold(trial: &mut Trial, small: u64, cost: impl Fn(&mut Trial, u64) -> Result<f64>) -> Result<()> {
-    let (before, after) = (cost(trial, small)?, cost(trial, small * 10)?);
+    let before = cost(trial, small)?;
+    let after = cost(trial, small * 10)?;
     trial.record(format!("CPU a message at {small}"), Unit::Micros, Goal::None, before);
     trial.record(format!("CPU a message at {}", small * 10), Unit::Micros, Goal::None, after);
     trial.record("growth", Unit::Ratio, Goal::AtMost(1.5), after / before);

@@ -52,7 +52,8 @@ impl Server {
     ) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("run-").tempdir_in(parent)?;
         let listeners = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
-        let (port, web_port) = (listeners[0].local_addr()?.port(), listeners[1].local_addr()?.port());
+        let port = listeners[0].local_addr()?.port();
+        let web_port = listeners[1].local_addr()?.port();
         drop(listeners);
         let mut command = Command::new(program);
         if who == Who::Relay {

@@ -74,7 +74,9 @@ impl Trial<'_> {
     pub(super) fn measure(&mut self, load: &mut Load, phase: Phase) -> Result<Costed> {
         let pids = [self.server()?.pid(), process::id()];
         let cpu = || anyhow::Ok([usage::cpu_seconds(pids[0])?, usage::cpu_seconds(pids[1])?]);
-        let (before, measured, after) = (cpu()?, load.run(phase)?, cpu()?);
+        let before = cpu()?;
+        let measured = load.run(phase)?;
+        let after = cpu()?;
         ensure!(measured.received > 0, "no message arrived in {:.1} s", measured.seconds);
         let [server_us, generator_us] = [0, 1].map(|at| (after[at] - before[at]) * 1e6 / measured.received as f64);
         Ok(Costed { measured, server_us, generator_us })

@@ -149,7 +149,8 @@ fn start(trial: &mut Trial) -> Result<()> {
         trial.start(&[])?
     };
     std::thread::sleep(Duration::from_secs(1));
-    let (time, memory) = (server.start_time, usage::resident_mib(server.pid())?);
+    let time = server.start_time;
+    let memory = usage::resident_mib(server.pid())?;
     trial.record("time to first receipt", Unit::Millis, Goal::OneIn(100.0), time.as_secs_f64() * 1000.0);
     trial.record("memory at rest", Unit::Mib, Goal::OneIn(20.0), memory);
     Ok(())

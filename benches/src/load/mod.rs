@@ -3,27 +3,32 @@
 //! A run fails unless every message gets its receipt, in order, and then arrives exactly once with its checksum intact.
 
 mod consumer;
-mod link;
 mod phase;
 mod producer;
 mod shape;
 mod tally;
+mod waiter;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
+use client::{Client, Connection, Owner};
+use protocol::{Command, command};
+use tokio::runtime::{self, Runtime};
 
 use self::consumer::Consumer;
-use self::link::Link;
 pub use self::phase::{Latency, Measured};
 use self::producer::{Producer, Template};
 pub use self::shape::{Consume, Kind, Phase, Publish, Shape, Until};
 use self::tally::Tally;
-use crate::wire::{Frame, Put, kind};
+use self::waiter::Waiter;
 
 /// How long to listen for a duplicate once every message has arrived.
 const LINGER: Duration = Duration::from_millis(100);
+/// How long the broker may leave the load waiting before the run fails.
+const STALL_MAX: Duration = Duration::from_secs(60);
 
 /// Producers and consumers, and the record of what they have sent and received.
 pub struct Load {
@@ -34,12 +39,14 @@ pub struct Load {
     template: Template,
     producers: Vec<Producer>,
     consumers: Vec<Consumer>,
-    links: Vec<Link>,
-    /// For each link, its producers that have room in their windows.
+    connections: Vec<Connection>,
+    /// For each connection, its producers that have room in their windows.
     ready: Vec<VecDeque<usize>>,
     /// Entries without a receipt.
     unreceipted: u64,
     tally: Tally,
+    /// It runs on the calling thread, and only during a call.
+    runtime: Arc<Runtime>,
 }
 
 impl Load {
@@ -63,10 +70,11 @@ impl Load {
                 .map(|id| Producer::new(format!("load-{run:x}-{id}")))
                 .collect(),
             consumers: vec![Consumer::default(); shape.topics * shape.consumers],
-            links: Vec::new(),
+            connections: Vec::new(),
             ready: Vec::new(),
             unreceipted: 0,
             tally: Tally::new(run, shape),
+            runtime: Arc::new(runtime::Builder::new_current_thread().enable_all().build()?),
         };
         load.reconnect(url)?;
         Ok(load)
@@ -74,8 +82,22 @@ impl Load {
 
     /// Connects again after [`disconnect`](Self::disconnect). What was sent before is still expected.
     pub fn reconnect(&mut self, url: &str) -> Result<()> {
-        let owners = link::look_up(&link::address_of(url)?, &self.topics)?;
-        let Self { shape, topics, producers, consumers, links, .. } = self;
+        let mut options = client::Options::default();
+        options.connect_timeout = STALL_MAX;
+        options.silence_max = 2 * STALL_MAX;
+        let client = Client::new(url, options)?;
+        self.runtime.clone().block_on(self.attach(&client))?;
+        self.ready = vec![VecDeque::new(); self.connections.len()];
+        for (id, producer) in self.producers.iter_mut().enumerate() {
+            producer.queued = true;
+            self.ready[producer.connection].push_back(id);
+        }
+        Ok(())
+    }
+
+    async fn attach(&mut self, client: &Client) -> Result<()> {
+        let owners = client.look_up(&self.topics).await?;
+        let Self { shape, topics, producers, consumers, connections, .. } = self;
         let spread = |each: usize| {
             let mut groups = BTreeMap::<_, Vec<_>>::new();
             for id in 0..shape.topics * each {
@@ -83,34 +105,36 @@ impl Load {
             }
             groups
         };
-        for ((address, _), ids) in spread(shape.consumers) {
-            let mut link = Link::connect(address)?;
-            let subscribe = |out: &mut Vec<u8>, id: usize| {
-                (consumers[id].link, consumers[id].owed) = (links.len(), shape.permits as u64);
-                out.command(kind::SUBSCRIBE, |body| {
-                    body.bytes(1, &topics[id / shape.consumers]).bytes(2, "load").number(3, shape.kind as u64);
-                    body.number(4, id as u64).number(5, id as u64).bytes(6, format!("consumer-{id}"))
-                });
+        for ((owner, _), ids) in spread(shape.consumers) {
+            let subscribe = |id: usize| {
+                consumers[id].connection = connections.len();
+                consumers[id].owed = shape.permits as u64;
+                Command::Subscribe(command::Subscribe {
+                    topic: topics[id / shape.consumers].clone(),
+                    subscription: "load".into(),
+                    sub_type: shape.kind as i32,
+                    consumer_id: id as u64,
+                    request_id: id as u64,
+                    consumer_name: Some(format!("consumer-{id}")),
+                    ..Default::default()
+                })
             };
-            link.call(&ids, subscribe, refuse_deliveries)?;
-            links.push(link);
+            let connection = connect_with(client, owner, ids.into_iter().map(subscribe)).await?;
+            connections.push(connection);
         }
-        for ((address, _), ids) in spread(shape.producers) {
-            let mut link = Link::connect(address)?;
-            let create = |out: &mut Vec<u8>, id: usize| {
-                producers[id].link = links.len();
-                out.command(kind::PRODUCER, |body| {
-                    body.bytes(1, &topics[id / shape.producers]).number(2, id as u64).number(3, id as u64);
-                    body.bytes(4, &producers[id].name)
-                });
+        for ((owner, _), ids) in spread(shape.producers) {
+            let create = |id: usize| {
+                producers[id].connection = connections.len();
+                Command::Producer(command::Producer {
+                    topic: topics[id / shape.producers].clone(),
+                    producer_id: id as u64,
+                    request_id: id as u64,
+                    producer_name: Some(producers[id].name.clone()),
+                    ..Default::default()
+                })
             };
-            link.call(&ids, create, refuse_deliveries)?;
-            links.push(link);
-        }
-        self.ready = vec![VecDeque::new(); self.links.len()];
-        for (id, producer) in self.producers.iter_mut().enumerate() {
-            producer.queued = true;
-            self.ready[producer.link].push_back(id);
+            let connection = connect_with(client, owner, ids.into_iter().map(create)).await?;
+            connections.push(connection);
         }
         Ok(())
     }
@@ -118,22 +142,18 @@ impl Load {
     /// Closes every producer and consumer, and waits until the broker has seen all the acks.
     pub fn disconnect(&mut self) -> Result<()> {
         ensure!(self.unreceipted == 0, "{} entries have no receipt", self.unreceipted);
-        let mut closing = vec![(0, Vec::new()); self.links.len()];
-        let producers = self.producers.iter().map(|producer| (kind::CLOSE_PRODUCER, producer.link)).enumerate();
-        let consumers = self.consumers.iter().map(|consumer| (kind::CLOSE_CONSUMER, consumer.link)).enumerate();
-        for (id, (kind, link)) in producers.chain(consumers) {
-            closing[link].0 = kind;
-            closing[link].1.push(id);
+        let mut closing = vec![Vec::new(); self.connections.len()];
+        for (producer, id) in self.producers.iter().zip(0..) {
+            let close = command::CloseProducer { producer_id: id, request_id: id };
+            closing[producer.connection].push(Command::CloseProducer(close));
         }
-        for link in &mut self.links {
-            link.flush()?;
+        for (consumer, id) in self.consumers.iter().zip(0..) {
+            let close = command::CloseConsumer { consumer_id: id, request_id: id };
+            closing[consumer.connection].push(Command::CloseConsumer(close));
         }
-        for (mut link, (kind, ids)) in self.links.drain(..).zip(closing) {
-            let close = |out: &mut Vec<u8>, id: usize| {
-                out.command(kind, |body| body.number(1, id as u64).number(2, id as u64));
-            };
-            // Entries left unacked on purpose pass to the other consumers as each one closes.
-            link.call(&ids, close, |_| Ok(()))?;
+        for (mut connection, requests) in self.connections.drain(..).zip(closing) {
+            // Entries that were left unacked on purpose pass to the other consumers as each one closes, and are ignored.
+            self.runtime.block_on(connection.call_all(requests))?;
         }
         Ok(())
     }
@@ -157,9 +177,15 @@ impl Load {
     }
 }
 
-fn refuse_deliveries(frame: Frame) -> Result<()> {
-    ensure!(frame.kind != kind::MESSAGE, "a message arrived for a consumer that had granted no permits");
-    Ok(())
+/// Connects to a broker, and makes producers or consumers there.
+async fn connect_with(client: &Client, owner: &Owner, requests: impl Iterator<Item = Command>) -> Result<Connection> {
+    let mut connection = client.connect_to(owner).await?;
+    let arrived = connection.call_all(requests).await?;
+    ensure!(
+        !arrived.iter().any(|command| matches!(command, Command::Message(_))),
+        "a message arrived for a consumer that had granted no permits"
+    );
+    Ok(connection)
 }
 
 /// The time on the wall clock.

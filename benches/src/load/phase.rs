@@ -4,14 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use hdrhistogram::Histogram;
+use protocol::{Kind, view};
 use serde::Serialize;
 
-use super::link::{self, PATIENCE};
 use super::tally::Stamp;
-use super::{Consume, Load, Phase, Publish, Until, consumer, since_epoch};
-use crate::wire::{fields, kind};
+use super::{Consume, Load, Phase, Publish, STALL_MAX, Until, Waiter, consumer, since_epoch};
 
-/// A link takes no more messages while its socket has yet to take this much.
+/// A connection takes no more messages while its socket has yet to take this much.
 const UNWRITTEN_MAX: usize = 256 << 10;
 const TICK: Duration = Duration::from_millis(10);
 /// Paced messages leave on this beat, and their wait for it counts as latency. Waking more often keeps both cores of a
@@ -55,7 +54,7 @@ pub struct Latency {
 }
 
 impl Latency {
-    fn of(micros: &Histogram<u64>) -> Self {
+    pub(crate) fn of(micros: &Histogram<u64>) -> Self {
         let at = |quantile| micros.value_at_quantile(quantile) as f64 / 1000.0;
         Self { p50_ms: at(0.5), p99_ms: at(0.99), max_ms: at(1.0) }
     }
@@ -73,20 +72,26 @@ struct Progress {
     receipt: Histogram<u64>,
     end_to_end: Histogram<u64>,
     /// The consumers that owe an answer to the current read.
-    touched: Vec<usize>,
+    to_answer: Vec<usize>,
 }
 
 impl Load {
     /// Runs one phase. Fails on a refusal, a duplicate, a message out of order, or a minute without progress.
     pub fn run(&mut self, phase: Phase) -> Result<Measured> {
-        ensure!(!self.links.is_empty(), "the load is disconnected");
+        ensure!(!self.connections.is_empty(), "the load is disconnected");
+        self.runtime.clone().block_on(self.run_phase(phase))
+    }
+
+    async fn run_phase(&mut self, phase: Phase) -> Result<Measured> {
+        let mut waiter = Waiter::new()?;
         let batch = self.shape.batch as u64;
         let messages_max = match phase.publish {
             Publish::Count(count) => count,
             Publish::For(_) => u64::MAX,
             Publish::Paced { rate, time } => (u128::from(rate) * time.as_nanos() / NANOS) as u64,
         };
-        let (histogram, start) = (Histogram::new_with_max(3_600_000_000, 3)?, Instant::now());
+        let histogram = Histogram::new_with_max(3_600_000_000, 3)?;
+        let start = Instant::now();
         let mut progress = Progress {
             phase,
             start,
@@ -97,11 +102,11 @@ impl Load {
             last_delivery: start,
             receipt: histogram.clone(),
             end_to_end: histogram,
-            touched: Vec::new(),
+            to_answer: Vec::new(),
         };
-        let (arrived_before, mut readable) = (self.tally.arrived, Vec::new());
+        let arrived_before = self.tally.arrived;
         (0..self.consumers.len()).for_each(|id| self.answer(id, phase.consume));
-        for turn in 0.. {
+        for round in 0.. {
             let now = Instant::now();
             let due = match phase.publish {
                 Publish::Paced { rate, .. } => self.publish_paced(&mut progress, rate, now),
@@ -109,20 +114,18 @@ impl Load {
                     progress.entries_max = progress.entries_sent;
                     None
                 }
-                _ => self.publish_freely(&mut progress, turn, now),
+                _ => self.publish_freely(&mut progress, round, now),
             };
-            self.links.iter_mut().try_for_each(link::Link::flush)?;
             if self.is_over(&progress, now)? {
+                // The last messages and acks leave now. What this reads is left for the next phase.
+                waiter.exchange(&mut self.connections, Duration::ZERO).await?;
                 break;
             }
-            link::wait(
-                &self.links,
-                due.map_or(TICK, |due| due.saturating_duration_since(Instant::now())),
-                &mut readable,
-            )?;
-            for &link in &readable {
-                self.read(link, &mut progress)?;
-            }
+            let timeout = due.map_or(TICK, |due| due.saturating_duration_since(Instant::now()));
+            let exchanged = waiter.exchange(&mut self.connections, timeout).await;
+            // A broker's reason for closing a connection says more than the closing does.
+            (0..self.connections.len()).try_for_each(|index| self.take_frames(index, &mut progress))?;
+            exchanged?;
         }
         Ok(Measured {
             seconds: start.elapsed().as_secs_f64(),
@@ -143,9 +146,9 @@ impl Load {
         };
         let over = awaited && progress.entries_sent >= progress.entries_max;
         let idle_on_purpose = self.unreceipted == 0 && self.outstanding() == 0;
-        if !over && !idle_on_purpose && now - progress.last_receipt.max(progress.last_delivery) > PATIENCE {
-            ensure!(self.unreceipted == 0, "{} entries got no receipt in {PATIENCE:?}", self.unreceipted);
-            self.tally.check_complete().with_context(|| format!("nothing arrived for {PATIENCE:?}"))?;
+        if !over && !idle_on_purpose && now - progress.last_receipt.max(progress.last_delivery) > STALL_MAX {
+            ensure!(self.unreceipted == 0, "{} entries got no receipt in {STALL_MAX:?}", self.unreceipted);
+            self.tally.check_complete().with_context(|| format!("nothing arrived for {STALL_MAX:?}"))?;
         }
         Ok(over)
     }
@@ -155,27 +158,30 @@ impl Load {
         let number = if progress.phase.delayed { Stamp::DELAYED } else { self.tally.send(id, self.shape.batch as u64) };
         let stamp = Stamp { run: self.run, producer: id as u32, number, due: (due - self.began).as_nanos() as u64 };
         let producer = &mut self.producers[id];
-        producer.send(&mut self.links[producer.link].out, &self.template, stamp, epoch_ms);
+        producer.send(self.connections[producer.connection].output(), &mut self.template, stamp, epoch_ms);
         self.unreceipted += 1;
         progress.entries_sent += 1;
     }
 
     /// Lets each producer with room fill its window. Returns `now` if there may be more to send at once.
-    fn publish_freely(&mut self, progress: &mut Progress, turn: usize, now: Instant) -> Option<Instant> {
-        let (mut limit, sent_before) = (progress.entries_max, progress.entries_sent);
+    fn publish_freely(&mut self, progress: &mut Progress, round: usize, now: Instant) -> Option<Instant> {
+        let mut limit = progress.entries_max;
+        let sent_before = progress.entries_sent;
         if matches!(progress.phase.consume, Consume::All | Consume::LeaveHoles) {
             let lead = (4 * self.shape.window * self.producers.len()) as u64;
             limit = limit.min(sent_before + lead.saturating_sub(self.outstanding()) / self.shape.batch as u64);
         }
-        let (epoch_ms, links, mut more) = (since_epoch().as_millis() as u64, self.links.len(), false);
-        for link in (0..links).map(|offset| (turn + offset) % links) {
+        let epoch_ms = since_epoch().as_millis() as u64;
+        let connections = self.connections.len();
+        let mut more = false;
+        for index in (0..connections).map(|offset| (round + offset) % connections) {
             while progress.entries_sent < limit
-                && let Some(&id) = self.ready[link].front()
+                && let Some(&id) = self.ready[index].front()
             {
                 if !self.producers[id].has_room(&self.template) {
                     self.producers[id].queued = false;
-                    self.ready[link].pop_front();
-                } else if self.links[link].unwritten() < UNWRITTEN_MAX {
+                    self.ready[index].pop_front();
+                } else if self.connections[index].unwritten() < UNWRITTEN_MAX {
                     self.send(id, now, epoch_ms, progress);
                 } else {
                     more = true;
@@ -207,46 +213,51 @@ impl Load {
         None
     }
 
-    fn read(&mut self, link: usize, progress: &mut Progress) -> Result<()> {
-        let Self { shape, began, template, producers, consumers, links, ready, unreceipted, tally, .. } = self;
-        links[link].read(|frame, now| {
-            let micros_since = |due: u64| ((now - *began).as_nanos() as u64).saturating_sub(due) / 1000;
-            match frame.kind {
-                kind::SEND_RECEIPT => {
-                    let [id, sequence] = fields(frame.body, [1, 2])?.map(|field| field.number);
-                    let producer = producers.get_mut(id as usize).context("a receipt for an unknown producer")?;
-                    progress.receipt.saturating_record(micros_since(producer.receipt(sequence, template)?));
+    /// Takes the receipts and deliveries that one connection has read, and answers the deliveries.
+    fn take_frames(&mut self, index: usize, progress: &mut Progress) -> Result<()> {
+        let Self { shape, began, template, producers, consumers, connections, ready, unreceipted, tally, .. } = self;
+        let now = Instant::now();
+        let now_nanos = (now - *began).as_nanos() as u64;
+        let micros_since = |due: u64| now_nanos.saturating_sub(due) / 1000;
+        let connection = &mut connections[index];
+        while let Some(frame) = connection.next_frame()? {
+            match frame.kind() {
+                Some(Kind::SendReceipt) => {
+                    let receipt = view::Receipt::read(frame.body)?;
+                    let id = receipt.producer_id as usize;
+                    let producer = producers.get_mut(id).context("a receipt for an unknown producer")?;
+                    progress.receipt.saturating_record(micros_since(producer.receipt(receipt.sequence_id, template)?));
                     if !std::mem::replace(&mut producer.queued, true) {
-                        ready[producer.link].push_back(id as usize);
+                        ready[producer.connection].push_back(id);
                     }
                     *unreceipted -= 1;
                     progress.entries_receipted += 1;
                     progress.last_receipt = now;
                 }
-                kind::MESSAGE => {
-                    let (id, entry) = consumer::address(&frame)?;
+                Some(Kind::Message) => {
+                    let message = view::Message::read(frame.body)?;
+                    let id = message.consumer_id as usize;
                     let Some(consumer) = consumers.get_mut(id) else { bail!("a message for an unknown consumer") };
                     let mut due = 0;
-                    consumer::unpack(&frame, shape.batch, shape.size, |stamp| {
+                    consumer::unpack(frame.entry, template, |stamp| {
                         due = stamp.due;
                         tally.arrive(stamp)
                     })?;
                     progress.end_to_end.saturating_record(micros_since(due));
-                    if progress.phase.consume != Consume::LeaveHoles || entry[1] % 2 == 1 {
-                        consumer.ack(entry);
+                    if progress.phase.consume != Consume::LeaveHoles || message.id.entry % 2 == 1 {
+                        consumer.ack(message.id);
                     }
                     consumer.received += shape.batch as u64;
                     consumer.owed += shape.batch as u64;
-                    if !std::mem::replace(&mut consumer.touched, true) {
-                        progress.touched.push(id);
+                    if !std::mem::replace(&mut consumer.owes_answer, true) {
+                        progress.to_answer.push(id);
                     }
                     progress.last_delivery = now;
                 }
                 _ => {}
             }
-            Ok(())
-        })?;
-        progress.touched.drain(..).for_each(|id| self.answer(id, progress.phase.consume));
+        }
+        progress.to_answer.drain(..).for_each(|id| self.answer(id, progress.phase.consume));
         Ok(())
     }
 
@@ -254,6 +265,6 @@ impl Load {
         let stalled = consume == Consume::Nothing || (consume == Consume::AllButFirst && id == 0);
         let grant_from = if stalled { u64::MAX } else { self.shape.permits.div_ceil(2) as u64 };
         let consumer = &mut self.consumers[id];
-        consumer.answer(&mut self.links[consumer.link].out, id, grant_from);
+        consumer.answer(self.connections[consumer.connection].output(), id, grant_from);
     }
 }

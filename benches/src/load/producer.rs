@@ -3,39 +3,72 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
+use protocol::{MessageMetadata, SingleMessageMetadata, entry, request};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use super::shape::Shape;
 use super::tally::Stamp;
-use crate::wire::{Put, kind};
 
 const DELAY_MS: u64 = 24 * 60 * 60 * 1000;
 
-/// What all producers' messages have in common.
+/// What all producers' entries have in common. Each entry is made by changing the last one in place.
 pub(super) struct Template {
     batch: u64,
     window: usize,
-    /// The payload after its stamp.
-    filler: Vec<u8>,
-    /// What goes before each payload in a batch.
-    single: Vec<u8>,
     keys: u64,
+    metadata: MessageMetadata,
+    payload: Vec<u8>,
+    /// The size of one message's value, and of all that it takes up in the payload.
+    value_bytes: usize,
+    message_bytes: usize,
 }
 
 impl Template {
     pub(super) fn new(shape: &Shape) -> Self {
-        let filler = (Stamp::BYTES..shape.size).map(|at| crc32c::crc32c(&at.to_le_bytes()) as u8).collect();
-        let mut single = Vec::new();
+        let mut value = vec![0; shape.size];
+        StdRng::seed_from_u64(0).fill_bytes(&mut value);
+        let mut message = Vec::new();
         if shape.batch > 1 {
-            single.sized(|metadata| metadata.number(3, shape.size as u64));
+            let single = SingleMessageMetadata { payload_size: shape.size as i32, ..Default::default() };
+            entry::write_single(&mut message, &single, &value);
+        } else {
+            message = value;
         }
-        Self { batch: shape.batch as u64, window: shape.window / shape.batch, filler, single, keys: shape.keys as u64 }
+        let payload = message.repeat(shape.batch);
+        Self {
+            batch: shape.batch as u64,
+            window: shape.window / shape.batch,
+            keys: shape.keys as u64,
+            metadata: MessageMetadata {
+                uncompressed_size: Some(payload.len() as u32),
+                num_messages_in_batch: (shape.batch > 1).then_some(shape.batch as i32),
+                partition_key: (shape.keys > 0).then(String::new),
+                ..Default::default()
+            },
+            payload,
+            value_bytes: shape.size,
+            message_bytes: message.len(),
+        }
+    }
+
+    pub(super) fn payload_bytes(&self) -> usize {
+        self.payload.len()
+    }
+
+    /// Where each message's stamp lies in a payload.
+    #[inline]
+    pub(super) fn stamp_offsets(&self) -> impl Iterator<Item = usize> + use<> {
+        let step = self.message_bytes;
+        let first = step - self.value_bytes;
+        (0..self.batch as usize).map(move |index| first + index * step)
     }
 }
 
 pub(super) struct Producer {
-    pub(super) link: usize,
+    pub(super) connection: usize,
     pub(super) name: String,
-    /// Whether it is in its link's queue of producers with room.
+    /// Whether it is in its connection's queue of producers with room.
     pub(super) queued: bool,
     /// The sequence id of the next entry.
     sequence: u64,
@@ -45,7 +78,7 @@ pub(super) struct Producer {
 
 impl Producer {
     pub(super) fn new(name: String) -> Self {
-        Self { link: 0, name, queued: false, sequence: 0, pending: VecDeque::new() }
+        Self { connection: 0, name, queued: false, sequence: 0, pending: VecDeque::new() }
     }
 
     #[inline]
@@ -55,42 +88,23 @@ impl Producer {
 
     /// Appends one entry, whose first message is `stamp`.
     #[inline]
-    pub(super) fn send(&mut self, out: &mut Vec<u8>, template: &Template, stamp: Stamp, epoch_ms: u64) {
-        let (id, sequence, batch) = (u64::from(stamp.producer), self.sequence, template.batch);
-        let payload_bytes = batch * (template.single.len() + Stamp::BYTES + template.filler.len()) as u64;
-        let metadata = |out: &mut Vec<u8>| {
-            out.bytes(1, &self.name).number(2, sequence).number(3, epoch_ms);
-            if template.keys > 0 {
-                let key = id * template.keys + stamp.number / batch % template.keys;
-                out.bytes(6, std::array::from_fn::<_, 8, _>(|digit| b'a' + (key >> (4 * digit) & 15) as u8));
-            }
-            out.number(9, payload_bytes);
-            if batch > 1 {
-                out.number(11, batch);
-            }
-            if stamp.number == Stamp::DELAYED {
-                out.number(19, epoch_ms + DELAY_MS);
-            }
-        };
-        out.frame(
-            kind::SEND,
-            |body| body.number(1, id).number(2, sequence).number(3, batch),
-            |entry| {
-                entry.checked(|entry| {
-                    entry.sized(|out| {
-                        metadata(out);
-                        out
-                    });
-                    for index in 0..batch {
-                        Stamp { number: stamp.number.saturating_add(index), ..stamp }
-                            .write(entry.raw(&template.single));
-                        entry.raw(&template.filler);
-                    }
-                    entry
-                })
-            },
-        );
-        self.sequence += batch;
+    pub(super) fn send(&mut self, out: &mut Vec<u8>, template: &mut Template, stamp: Stamp, epoch_ms: u64) {
+        for (offset, index) in template.stamp_offsets().zip(0..) {
+            Stamp { number: stamp.number.saturating_add(index), ..stamp }.write(&mut template.payload[offset..]);
+        }
+        let id = u64::from(stamp.producer);
+        let metadata = &mut template.metadata;
+        metadata.producer_name.clone_from(&self.name);
+        metadata.sequence_id = self.sequence;
+        metadata.publish_time = epoch_ms;
+        metadata.deliver_at_time = (stamp.number == Stamp::DELAYED).then_some((epoch_ms + DELAY_MS) as i64);
+        if let Some(text) = &mut metadata.partition_key {
+            let key = id * template.keys + stamp.number / template.batch % template.keys;
+            text.clear();
+            text.extend((0..8).map(|digit| char::from(b'a' + (key >> (4 * digit) & 15) as u8)));
+        }
+        request::send(out, id, metadata, &template.payload);
+        self.sequence += template.batch;
         self.pending.push_back(stamp.due);
     }
 

@@ -22,9 +22,9 @@ impl Stamp {
     pub(super) const DELAYED: u64 = u64::MAX;
 
     #[inline]
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
+    pub(super) fn write(&self, value: &mut [u8]) {
         let words = [u64::from(self.run) << 32 | u64::from(self.producer), self.number, self.due];
-        out.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        value[..Self::BYTES].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 
     #[inline]
@@ -60,7 +60,8 @@ impl Tally {
             Kind::KeyShared => shape.keys,
             Kind::Exclusive | Kind::Failover => 1,
         };
-        let (sources, lanes) = (vec![Source::default(); producers], vec![0; producers * lanes_each]);
+        let sources = vec![Source::default(); producers];
+        let lanes = vec![0; producers * lanes_each];
         Self { run, sources, lanes, lanes_each: lanes_each as u64, batch: shape.batch as u64, sent: 0, arrived: 0 }
     }
 
@@ -81,7 +82,8 @@ impl Tally {
         let source = self.sources.get_mut(producer as usize).filter(|source| number < source.sent);
         let source =
             source.with_context(|| format!("message {number} of producer {producer} arrived, but was never sent"))?;
-        let (word, bit) = (&mut source.arrived[(number / 64) as usize], 1 << (number % 64));
+        let word = &mut source.arrived[(number / 64) as usize];
+        let bit = 1 << (number % 64);
         ensure!(*word & bit == 0, "message {number} of producer {producer} arrived twice");
         *word |= bit;
         self.arrived += 1;
@@ -100,7 +102,8 @@ impl Tally {
             let first =
                 full_words as u64 * 64 + source.arrived.get(full_words).map_or(0, |word| word.trailing_ones().into());
             if first < source.sent {
-                let (missing, sent) = (self.sent - self.arrived, self.sent);
+                let missing = self.sent - self.arrived;
+                let sent = self.sent;
                 bail!("{missing} of {sent} messages never arrived, among them message {first} of producer {producer}");
             }
         }

@@ -34,8 +34,10 @@ impl Broker {
         environment: &[(&str, String)],
     ) -> Result<Self> {
         fs::create_dir_all(folder)?;
-        let (port, web_port, config, data) =
-            (free_port()?, free_port()?, folder.join("broker.conf"), folder.join("data"));
+        let port = free_port()?;
+        let web_port = free_port()?;
+        let config = folder.join("broker.conf");
+        let data = folder.join("data");
         let own = format!("brokerServicePort={port}\nwebServicePort={web_port}\nadvertisedAddress=127.0.0.1");
         fs::write(&config, format!("{own}\n{}\n", settings.join("\n")))?;
         let mut command = Command::new(path::absolute(program)?);
@@ -66,6 +68,11 @@ impl Broker {
         let status = self.process.terminate(Duration::from_secs(90)).await?;
         ensure!(status.success(), "the broker ended with {status} on SIGTERM: {}", self.process.log_tail());
         Ok(())
+    }
+
+    /// Its process id, while it runs.
+    pub fn pid(&self) -> Option<u32> {
+        self.process.pid()
     }
 
     /// Sends any signal.

@@ -29,14 +29,17 @@ pub struct Cluster {
 impl Cluster {
     /// Starts `count` brokers with the same `key=value` settings. Each process gets a folder in `folder`.
     pub async fn start(program: &Path, folder: &Path, count: usize, settings: &[String]) -> Result<Self> {
-        let (zookeeper, minio) = (folder.join("zookeeper"), folder.join("minio"));
+        let zookeeper = folder.join("zookeeper");
+        let minio = folder.join("minio");
         let (zookeeper, minio) = tokio::try_join!(ZooKeeper::start(&zookeeper), Minio::start(&minio))?;
         let mut members = Vec::new();
         for index in 0..count {
-            let (zookeeper, store) = (Proxy::start(zookeeper.port).await?, Proxy::start(minio.port).await?);
+            let zookeeper = Proxy::start(zookeeper.port).await?;
+            let store = Proxy::start(minio.port).await?;
             let urls =
                 [format!("metadataStoreUrl=zk:127.0.0.1:{}", zookeeper.port), format!("objectStoreUrl={}", Minio::URL)];
-            let (folder, settings) = (folder.join(format!("broker-{index}")), [&urls, settings].concat());
+            let folder = folder.join(format!("broker-{index}"));
+            let settings = [&urls, settings].concat();
             let broker = Broker::start(program, "broker", &folder, &settings, &Minio::environment(store.port)).await?;
             members.push(Member { broker, zookeeper, store });
         }

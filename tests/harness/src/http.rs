@@ -18,7 +18,8 @@ pub fn loopback_target(url: &str) -> Result<(u16, &str)> {
 
 /// Makes a request with a JSON body, follows redirects, and gives the body of a successful reply.
 pub async fn call(port: u16, method: &str, path: &str, body: &str) -> Result<String> {
-    let (mut port, mut path) = (port, path.to_owned());
+    let mut port = port;
+    let mut path = path.to_owned();
     for _ in 0..10 {
         let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
         // HTTP/1.0 rules out chunked replies.

@@ -25,7 +25,8 @@ impl Minio {
     /// Starts one with its data and log in `folder`.
     pub async fn start(folder: &Path) -> Result<Self> {
         fs::create_dir_all(folder.join("data/geminga"))?;
-        let (port, mut command) = (free_port()?, Command::new(program()?));
+        let port = free_port()?;
+        let mut command = Command::new(program()?);
         command
             .current_dir(folder)
             .env_clear()

@@ -69,6 +69,10 @@ impl Process {
         Ok(())
     }
 
+    pub(crate) fn pid(&self) -> Option<u32> {
+        self.child.as_ref().map(Child::id)
+    }
+
     pub(crate) fn signal(&mut self, signal: Signal) -> Result<()> {
         // Until a child is reaped, its id cannot pass to another process.
         self.check_running()?;

@@ -54,7 +54,8 @@ impl Proxy {
     /// Starts one in front of the server on loopback port `target`.
     pub async fn start(target: u16) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let (port, (fault, faults)) = (listener.local_addr()?.port(), watch::channel(Fault::None));
+        let port = listener.local_addr()?.port();
+        let (fault, faults) = watch::channel(Fault::None);
         let requests = Arc::<Mutex<Requests>>::default();
         let counts = requests.clone();
         let task = tokio::spawn(async move {
@@ -93,14 +94,16 @@ async fn relay(
     let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_server, mut to_server) = server.split();
     let lost_bytes = AtomicBool::new(false);
 
     // Ends with true if the client is owed a rejection.
     let requests = async {
         let mut buffer = vec![0; 64 << 10];
         while let count @ 1.. = from_client.read(&mut buffer).await? {
-            let (bytes, fault) = (&buffer[..count], *fault.borrow());
+            let bytes = &buffer[..count];
+            let fault = *fault.borrow();
             let begins_request = count_request(bytes, &counts);
             match fault {
                 Fault::Refuse => break,
@@ -152,7 +155,8 @@ async fn relay(
 /// Clients do not pipeline, so a request begins where a read does.
 fn count_request(bytes: &[u8], counts: &Mutex<Requests>) -> bool {
     let begins = |methods: &[&str]| methods.iter().any(|method| bytes.starts_with(method.as_bytes()));
-    let (read, write) = (begins(&["GET /", "HEAD /"]), begins(&["PUT /", "POST /", "DELETE /"]));
+    let read = begins(&["GET /", "HEAD /"]);
+    let write = begins(&["PUT /", "POST /", "DELETE /"]);
     let mut counts = counts.lock();
     counts.reads += u64::from(read);
     counts.writes += u64::from(write);

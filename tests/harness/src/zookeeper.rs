@@ -33,7 +33,9 @@ impl ZooKeeper {
             "ZooKeeper is missing: install Debian's zookeeper package, or set GEMINGA_ZOOKEEPER to its class path"
         );
         fs::create_dir_all(folder)?;
-        let (port, config, jaas) = (free_port()?, folder.join("zoo.cfg"), folder.join("jaas.conf"));
+        let port = free_port()?;
+        let config = folder.join("zoo.cfg");
+        let jaas = folder.join("jaas.conf");
         // A short tick makes sessions expire on time.
         let settings = format!(
             "tickTime=200\nmaxSessionTimeout=60000\nmaxClientCnxns=0\ndataDir=data\npreAllocSize=4096\n\
@@ -77,7 +79,8 @@ impl ZooKeeper {
 }
 
 async fn last_transaction(port: u16) -> Result<u64> {
-    let (mut socket, mut report) = (TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?, String::new());
+    let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+    let mut report = String::new();
     socket.write_all(b"srvr").await?;
     socket.read_to_string(&mut report).await?;
     let zxid = report.lines().find_map(|line| line.strip_prefix("Zxid: 0x")).context("ZooKeeper is not serving")?;
