@@ -9,6 +9,9 @@ use crate::needs::{Need, python, with_tools};
 use crate::shell::{cargo, command, root, run, stems, target, which};
 use crate::steps::require;
 
+/// The commands of the `bench` program, none of which needs Pulsar.
+const BENCH_COMMANDS: [&str; 7] = ["load", "relay", "delays", "compaction", "memory", "leaving", "backlogs"];
+
 /// Always the same packages, so that their features are the same and nothing is built twice.
 fn build_release() -> Result<()> {
     run(&mut cargo("build --release --package broker --package benches --package faults --bins"))
@@ -25,14 +28,14 @@ pub(crate) fn bench(arguments: &[String]) -> Result<()> {
     match arguments.first().map(String::as_str) {
         Some("micro") => return run(cargo("bench --package benches --bench * --").args(&arguments[1..])),
         Some("ack-holes") => return experiment("ack_holes", &arguments[1..]),
-        Some("memory") => return experiment("memory_budget", &arguments[1..]),
         Some("cluster") => return on_cluster("bench", &arguments[1..]),
         _ if has(&["--help", "-h", "--list"]) => return run(cargo("run --quiet --package benches --").args(arguments)),
         _ => build_release()?,
     }
     let mut bench = command(target("release/bench"), "");
     on_release_broker(bench.args(arguments))?.env("BENCH_OUTPUT", target("bench"));
-    if !has(&["load", "relay", "--alone"]) {
+    let is_comparison = arguments.first().is_none_or(|first| !BENCH_COMMANDS.contains(&first.as_str()));
+    if is_comparison && !has(&["--alone"]) {
         match Need::Pulsar.missing() {
             Some(advice) => println!("Measuring Geminga alone. Pulsar needs {advice}"),
             None => {
@@ -66,6 +69,9 @@ pub(crate) fn fuzz(chosen: Option<String>, seconds: u32) -> Result<()> {
             "--",
             &format!("-max_total_time={seconds}"),
             "-timeout=30",
+            // No input may make a target allocate much more than the broker's limits allow.
+            "-rss_limit_mb=1024",
+            "-malloc_limit_mb=128",
             "-print_final_stats=1",
         ]);
         if run(&mut fuzzer).is_err() {
@@ -77,7 +83,13 @@ pub(crate) fn fuzz(chosen: Option<String>, seconds: u32) -> Result<()> {
 }
 
 pub(crate) fn sim(arguments: &[String]) -> Result<()> {
-    run(cargo("run --release --package dispatch --example sim --").args(arguments))
+    const DISPATCH: &str = "--package dispatch --example sim";
+    let (example, arguments) = match arguments.split_first() {
+        Some((first, rest)) if first == "topic" => ("--package topic-core --example topic-sim", rest),
+        Some((first, rest)) if first == "dispatch" => (DISPATCH, rest),
+        _ => (DISPATCH, arguments),
+    };
+    run(cargo(&format!("run --release {example} --")).args(arguments))
 }
 
 pub(crate) fn cluster(arguments: &[String]) -> Result<()> {

@@ -3,6 +3,7 @@
 mod launch;
 mod needs;
 mod package;
+mod released;
 mod shell;
 mod steps;
 mod suites;
@@ -18,7 +19,7 @@ use clap::{Args, Parser};
 enum Cli {
     /// Runs every test: the crates' own, and those that drive the built broker with real clients
     Test(Selection),
-    /// Runs rustfmt, clippy, rustdoc, cargo-deny, ruff and mypy
+    /// Runs rustfmt, clippy, rustdoc, cargo-deny, ruff and mypy, and checks that released public items still work
     Lint(Selection),
     /// Measures Geminga beside Apache Pulsar; `bench micro` runs the criterion benches
     #[command(disable_help_flag = true)]
@@ -31,7 +32,7 @@ enum Cli {
         #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
         seconds: u32,
     },
-    /// Runs the seeded simulation of dispatch
+    /// Runs a seeded simulation: `sim dispatch`, which is the default, or `sim topic`
     #[command(disable_help_flag = true)]
     Sim(Forwarded),
     /// Starts ZooKeeper, MinIO and three brokers on loopback, until Ctrl-C

@@ -21,6 +21,7 @@ pub(crate) enum Need {
     ZooKeeper,
     Openssl,
     CargoDeny,
+    CargoSemverChecks,
 }
 
 const REQUIREMENTS: [&str; 2] = ["tests/acceptance/requirements.txt", "tests/requirements-lint.txt"];
@@ -37,6 +38,7 @@ impl Need {
             Self::ZooKeeper => "ZooKeeper",
             Self::Openssl => "openssl",
             Self::CargoDeny => "cargo-deny",
+            Self::CargoSemverChecks => "cargo-semver-checks",
         }
     }
 
@@ -62,6 +64,7 @@ impl Need {
             Self::CargoDeny => {
                 (cargo_deny().is_file() || conda().is_some(), "cargo-deny: cargo install --locked cargo-deny")
             }
+            Self::CargoSemverChecks => (has("git"), "git: sudo apt-get install git"),
         };
         (!found).then_some(advice)
     }
@@ -84,6 +87,7 @@ impl Need {
             ),
             Self::Minio => install_from_conda_forge("minio-server", "minio", &minio(), log),
             Self::CargoDeny => install_from_conda_forge("cargo-deny", "cargo-deny", &cargo_deny(), log),
+            Self::CargoSemverChecks => install_cargo_semver_checks(log),
             Self::ZooKeeper | Self::Openssl => Ok(()),
         }
     }
@@ -112,6 +116,18 @@ pub(crate) fn python(words: &str) -> Command {
 
 pub(crate) fn cargo_deny() -> PathBuf {
     which("cargo-deny").unwrap_or(target("tools/cargo-deny/bin/cargo-deny"))
+}
+
+pub(crate) fn cargo_semver_checks() -> PathBuf {
+    target("tools/cargo-semver-checks/bin/cargo-semver-checks")
+}
+
+/// It must know the JSON that the toolchain's rustdoc writes. Cargo does nothing if this version is installed already.
+fn install_cargo_semver_checks(log: &Log) -> Result<()> {
+    let mut install = cargo("install --locked --debug --version 0.51.0 cargo-semver-checks --root");
+    install.arg(target("tools/cargo-semver-checks"));
+    // Its own debug profile optimises every dependency, which takes far longer than it saves.
+    log.run(install.args(["--config", r#"profile.dev.package."*".opt-level=0"#, "--config", "profile.dev.debug=false"]))
 }
 
 fn minio() -> PathBuf {

@@ -10,7 +10,8 @@ use anyhow::Result;
 use crate::shell::{Log, cargo, command, root, stems, target};
 
 pub(crate) fn check(log: &Log) -> Result<()> {
-    let (names, folder) = (stems("crates", "")?, target("packaged"));
+    let names = stems("crates", "")?;
+    let folder = target("packaged");
     log.run(cargo("package --no-verify --allow-dirty").args(names.iter().flat_map(|name| ["--package", name])))?;
 
     if folder.exists() {

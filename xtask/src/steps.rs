@@ -49,7 +49,8 @@ impl Step {
             Ok(log) => ((self.action)(&log), log.text(), log.path),
             Err(error) => (Err(error), String::new(), Default::default()),
         };
-        let (name, seconds) = (self.name, start.elapsed().as_secs_f64());
+        let name = self.name;
+        let seconds = start.elapsed().as_secs_f64();
         match &outcome {
             Ok(()) => println!("{}", format!("ok     {seconds:>5.0} s  {name:<28} {}", counts(&output)).trim_end()),
             Err(error) => {
@@ -75,7 +76,8 @@ fn counts(output: &str) -> String {
 
 /// Returns the names of the steps that failed.
 fn perform_all(steps: Vec<Step>, jobs: usize) -> Vec<String> {
-    let (queue, failed) = (Mutex::new(steps.into_iter()), Mutex::new(Vec::new()));
+    let queue = Mutex::new(steps.into_iter());
+    let failed = Mutex::new(Vec::new());
     let next = || queue.lock().expect("no step runs under the lock").next();
     thread::scope(|scope| {
         for _ in 0..jobs {
@@ -127,9 +129,11 @@ pub(crate) fn run(mut steps: Vec<Step>, selection: &Selection, jobs: usize) -> R
         steps.iter().for_each(|step| println!("{}", step.name));
         return Ok(());
     }
-    let (start, selected) = (Instant::now(), steps.len());
+    let start = Instant::now();
+    let selected = steps.len();
     let needs = |steps: &[Step]| steps.iter().flat_map(|step| step.needs.clone()).collect::<BTreeSet<_>>();
-    let (mut skipped, mut failed) = (BTreeSet::new(), Vec::new());
+    let mut skipped = BTreeSet::new();
+    let mut failed = Vec::new();
     let mut notes = Vec::new();
     for (need, advice) in needs(&steps).into_iter().filter_map(|need| Some((need, need.missing()?))) {
         let names: Vec<_> =

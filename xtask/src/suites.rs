@@ -5,9 +5,9 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::needs::{self, Need, python, with_tools};
-use crate::package;
 use crate::shell::{cargo, command, stems, target};
 use crate::steps::Step;
+use crate::{package, released};
 
 /// Longest first, so that the short ones fill the gaps.
 pub(crate) fn tests() -> Result<Vec<Step>> {
@@ -71,5 +71,6 @@ pub(crate) fn lints() -> Vec<Step> {
         Step::new("rustdoc", &[], |log| {
             log.run(cargo("doc --workspace --no-deps --keep-going").env("RUSTDOCFLAGS", "--deny warnings"))
         }),
+        Step::new("semver", &[Need::CargoSemverChecks], released::check),
     ]
 }
