@@ -1,136 +1,130 @@
-//! Which lane owns each hash.
+//! Shares the hashes out among lanes. A change takes time in proportion to the hashes that it moves.
 
-use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-const HASHES: u32 = 1 << 16;
-/// With more spans than this, a flat table takes over from the binary search. It is too large to keep for few consumers.
-const SEARCHED_SPANS_MAX: usize = 128;
+use crate::owners::{HASHES, NOBODY, Owners};
 
-/// Stands for a lane where there is none.
-pub(crate) const NOBODY: u32 = u32::MAX;
+/// Hashes that have a new owner, or none.
+pub(crate) struct Moved {
+    pub(crate) hashes: RangeInclusive<u16>,
+    /// The lane that had them, or [`NOBODY`].
+    pub(crate) from: u32,
+}
 
-/// Spans that cover all hashes. Neighbours have different owners.
 #[derive(Clone, Debug)]
 pub(crate) struct Assignment {
-    lasts: Vec<u16>,
-    owners: Vec<u32>,
-    table: Vec<u32>,
+    owners: Owners,
+    /// Maps a lane and the first hash of one of its ranges to the last hash. No two ranges of a lane touch.
+    ranges: BTreeMap<(u32, u16), u16>,
+    /// With equal shares, this has the number of hashes of each lane, and the lane.
+    by_share: BTreeSet<(u32, u32)>,
 }
 
 impl Assignment {
     pub(crate) fn new() -> Self {
-        Self { lasts: vec![u16::MAX], owners: vec![NOBODY], table: Vec::new() }
+        Self { owners: Owners::new(), ranges: BTreeMap::new(), by_share: BTreeSet::new() }
     }
 
     #[inline]
     pub(crate) fn owner(&self, hash: u16) -> u32 {
-        match self.table.get(usize::from(hash)) {
-            Some(owner) => *owner,
-            None => self.owners[self.lasts.partition_point(|last| *last < hash)],
-        }
+        self.owners.get(hash)
     }
 
     pub(crate) fn spans(&self) -> impl Iterator<Item = (RangeInclusive<u16>, u32)> + '_ {
-        let firsts = std::iter::once(0).chain(self.lasts.iter().map(|last| last.wrapping_add(1)));
-        firsts.zip(&self.lasts).zip(&self.owners).map(|((first, last), owner)| (first..=*last, *owner))
-    }
-
-    /// The owner and length of each span.
-    fn runs(&self) -> impl Iterator<Item = (u32, u32)> + '_ {
-        self.spans().map(|(range, owner)| (owner, range.len() as u32))
-    }
-
-    fn from_runs(runs: impl IntoIterator<Item = (u32, u32)>) -> Self {
-        let (mut lasts, mut owners, mut end) = (Vec::new(), Vec::new(), 0);
-        for (owner, length) in runs.into_iter().filter(|(_, length)| *length > 0) {
-            end += length;
-            if owners.pop_if(|last| *last == owner).is_some() {
-                lasts.pop();
-            }
-            lasts.push((end - 1) as u16);
-            owners.push(owner);
-        }
-        assert_eq!(end, HASHES);
-        let mut table = Vec::new();
-        if lasts.len() > SEARCHED_SPANS_MAX {
-            table.reserve_exact(HASHES as usize);
-            lasts.iter().zip(&owners).for_each(|(last, owner)| table.resize(usize::from(*last) + 1, *owner));
-        }
-        Self { lasts, owners, table }
-    }
-
-    /// Gives each of `lanes` an equal share, moving as few hashes as that takes. Returns those of them that lost any.
-    pub(crate) fn split_evenly(&mut self, mut lanes: Vec<u32>) -> Vec<u32> {
-        let Some(&highest) = lanes.iter().max() else {
-            *self = Self::new();
-            return lanes;
-        };
-        // What each lane has, and then what it has beyond its share.
-        let mut surplus = vec![0; highest as usize + 1];
-        for (owner, length) in self.runs() {
-            if let Some(owned) = surplus.get_mut(owner as usize) {
-                *owned += i64::from(length);
-            }
-        }
-        // The shares that are one larger go to those who have most already.
-        lanes.sort_by_key(|lane| Reverse(surplus[*lane as usize]));
-        let mut share = vec![0; surplus.len()];
-        for (rank, lane) in lanes.iter().enumerate() {
-            share[*lane as usize] = HASHES / lanes.len() as u32 + u32::from(rank < HASHES as usize % lanes.len());
-            surplus[*lane as usize] -= i64::from(share[*lane as usize]);
-        }
-
-        let lacking = lanes.iter().map(|lane| (*lane, (-surplus[*lane as usize]).max(0) as u32));
-        let mut lacking: Vec<(u32, u32)> = lacking.filter(|(_, lack)| *lack > 0).collect();
-        let mut runs = Vec::with_capacity(self.lasts.len() + lanes.len());
-        for (owner, mut length) in self.runs() {
-            if let Some(share) = share.get_mut(owner as usize) {
-                let kept = length.min(*share);
-                runs.push((owner, kept));
-                *share -= kept;
-                length -= kept;
-            }
-            while length > 0 {
-                let (lane, lack) = lacking.last_mut().expect("the shares add up to all hashes");
-                let given = length.min(*lack);
-                runs.push((*lane, given));
-                *lack -= given;
-                length -= given;
-                lacking.pop_if(|(_, lack)| *lack == 0);
-            }
-        }
-        *self = Self::from_runs(runs);
-        lanes.retain(|lane| surplus[*lane as usize] > 0);
-        lanes
+        self.owners.spans()
     }
 
     /// The first owner of any hash in `range`.
     pub(crate) fn owner_within(&self, range: &RangeInclusive<u16>) -> Option<u32> {
-        let [first, last] = [range.start(), range.end()].map(|hash| self.lasts.partition_point(|last| last < hash));
-        self.owners[first..=last].iter().copied().find(|owner| *owner != NOBODY)
+        range.clone().map(|hash| self.owner(hash)).find(|owner| *owner != NOBODY)
     }
 
-    /// `ranges` are in order, apart, and have no owner.
-    pub(crate) fn claim(&mut self, lane: u32, ranges: &[RangeInclusive<u16>]) {
-        let (mut runs, mut ranges) = (Vec::new(), ranges.iter().peekable());
-        for (span, owner) in self.spans() {
-            let mut next = u32::from(*span.start());
-            while let Some(range) = ranges.next_if(|range| range.end() <= span.end()) {
-                runs.extend([(owner, u32::from(*range.start()) - next), (lane, range.len() as u32)]);
-                next = u32::from(*range.end()) + 1;
-            }
-            runs.push((owner, u32::from(*span.end()) + 1 - next));
+    /// Gives a lane ranges that have no owner.
+    pub(crate) fn claim(&mut self, lane: u32, ranges: &[RangeInclusive<u16>]) -> Vec<Moved> {
+        ranges.iter().for_each(|range| self.give(lane, range));
+        ranges.iter().map(|range| Moved { hashes: range.clone(), from: NOBODY }).collect()
+    }
+
+    /// Leaves all the hashes of a lane without an owner.
+    pub(crate) fn vacate(&mut self, lane: u32) -> Vec<Moved> {
+        let mut moved = Vec::new();
+        self.transfer(lane, NOBODY, HASHES, &mut moved);
+        self.owners.shrink(self.ranges.len());
+        moved
+    }
+
+    /// Gives a new lane an equal share, which it takes from the lanes that have most.
+    pub(crate) fn add_evenly(&mut self, lane: u32) -> Vec<Moved> {
+        if self.by_share.is_empty() {
+            self.by_share.insert((HASHES, lane));
+            return self.claim(lane, &[0..=u16::MAX]);
         }
-        *self = Self::from_runs(runs);
+        let share = HASHES / (self.by_share.len() as u32 + 1);
+        let mut moved = Vec::new();
+        let mut lacking = share;
+        while lacking > 0 {
+            let (owned, richest) = self.by_share.pop_last().expect("other lanes have all the hashes");
+            // Shares may differ by one. Whether this lane keeps the extra hash is decided when it is the richest again.
+            let count = owned.saturating_sub(share + 1).clamp(1, lacking);
+            self.transfer(richest, lane, count, &mut moved);
+            self.by_share.insert((owned - count, richest));
+            lacking -= count;
+        }
+        self.by_share.insert((share, lane));
+        moved
     }
 
-    pub(crate) fn vacate(&mut self, lane: u32) {
-        *self =
-            Self::from_runs(self.runs().map(|(owner, length)| (if owner == lane { NOBODY } else { owner }, length)));
+    /// Gives the hashes of a lane to the lanes that have least.
+    pub(crate) fn remove_evenly(&mut self, lane: u32) -> Vec<Moved> {
+        let ranges = self.ranges.range((lane, 0)..=(lane, u16::MAX));
+        let mut left: u32 = ranges.map(|((_, first), last)| u32::from(last - first) + 1).sum();
+        self.by_share.remove(&(left, lane));
+        let Some(share) = HASHES.checked_div(self.by_share.len() as u32) else { return self.vacate(lane) };
+        let mut moved = Vec::new();
+        while left > 0 {
+            let (owned, poorest) = self.by_share.pop_first().expect("another lane is left");
+            let count = share.saturating_sub(owned).clamp(1, left);
+            self.transfer(lane, poorest, count, &mut moved);
+            self.by_share.insert((owned + count, poorest));
+            left -= count;
+        }
+        self.owners.shrink(self.ranges.len());
+        moved
+    }
+
+    /// Moves the highest `count` hashes of one lane to another.
+    fn transfer(&mut self, from: u32, to: u32, mut count: u32, moved: &mut Vec<Moved>) {
+        while count > 0
+            && let Some((&(_, first), last)) = self.ranges.range_mut((from, 0)..=(from, u16::MAX)).next_back()
+        {
+            let hashes = first.max(last.saturating_sub((count - 1) as u16))..=*last;
+            if *hashes.start() == first {
+                self.ranges.remove(&(from, first));
+            } else {
+                *last = hashes.start() - 1;
+            }
+            count -= hashes.len() as u32;
+            self.give(to, &hashes);
+            moved.push(Moved { hashes, from });
+        }
+    }
+
+    /// Gives a lane a range that is in no lane's list, and joins it to the ranges that it touches.
+    fn give(&mut self, lane: u32, range: &RangeInclusive<u16>) {
+        self.owners.set(range, lane);
+        if lane == NOBODY {
+            return;
+        }
+        let after = range.end().checked_add(1).and_then(|next| self.ranges.remove(&(lane, next)));
+        let last = after.unwrap_or(*range.end());
+        match self.ranges.range_mut((lane, 0)..(lane, *range.start())).next_back() {
+            Some((_, before)) if *before + 1 == *range.start() => *before = last,
+            _ => _ = self.ranges.insert((lane, *range.start()), last),
+        }
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.lasts.capacity() * 2 + (self.owners.capacity() + self.table.capacity()) * 4
+        self.owners.memory_bytes() + (self.ranges.len() + self.by_share.len()) * 20
     }
 }

@@ -22,7 +22,8 @@ pub fn hash_key(key: &[u8]) -> u16 {
 /// The hash of a partition key that is marked as base64, which is that of the bytes it stands for. Text that is not
 /// base64 is hashed as it is.
 pub fn hash_base64_key(text: &[u8]) -> u16 {
-    let (mut hasher, mut bytes) = (Murmur3::default(), [0; 48]);
+    let mut hasher = Murmur3::default();
+    let mut bytes = [0; 48];
     for piece in text.chunks(64) {
         let Ok(length) = BASE64.decode_slice(piece, &mut bytes) else { return hash_key(text) };
         hasher.write(&bytes[..length]);
@@ -35,7 +36,9 @@ pub fn hash_base64_key(text: &[u8]) -> u16 {
 #[inline]
 pub fn hash_keyless(producer_name: &[u8], sequence_id: u64) -> u16 {
     // Pulsar prints the id as a signed number.
-    let (mut text, mut start, mut rest) = ([b'-'; 21], 21, sequence_id.cast_signed().unsigned_abs());
+    let mut text = [b'-'; 21];
+    let mut start = 21;
+    let mut rest = sequence_id.cast_signed().unsigned_abs();
     loop {
         start -= 1;
         text[start] = b'0' + (rest % 10) as u8;

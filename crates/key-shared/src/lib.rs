@@ -2,6 +2,7 @@
 
 mod assignment;
 mod hash;
+mod owners;
 mod queue;
 mod router;
 

@@ -1,5 +1,5 @@
-//! Entries in order of offset, in blocks, so that they cost little more than their own bytes and a late one can be
-//! put in its place.
+//! A queue of entries in order of offset. They lie in blocks, so that they cost little more than their own bytes and a
+//! late one can be put in its place.
 
 use std::collections::VecDeque;
 
@@ -7,7 +7,7 @@ use crate::Entry;
 
 const BLOCK_MAX: usize = 256;
 
-/// An entry less the high half of its offset, which its block has.
+/// An entry without the high half of its offset, which its block has.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slot<T> {
     low: u32,
@@ -15,7 +15,14 @@ pub(crate) struct Slot<T> {
     item: T,
 }
 
-/// Never empty.
+impl<T: Copy> Slot<T> {
+    #[inline]
+    fn entry(&self, high: u32) -> Entry<T> {
+        Entry { offset: u64::from(high) << 32 | u64::from(self.low), hash: self.hash, item: self.item }
+    }
+}
+
+/// Consecutive entries whose offsets have the same high half. A block is never empty.
 #[derive(Clone, Debug)]
 struct Block<T> {
     high: u32,
@@ -25,8 +32,7 @@ struct Block<T> {
 impl<T: Copy> Block<T> {
     #[inline]
     fn entry(&self, index: usize) -> Entry<T> {
-        let Slot { low, hash, item } = self.slots[index];
-        Entry { offset: u64::from(self.high) << 32 | u64::from(low), hash, item }
+        self.slots[index].entry(self.high)
     }
 
     #[inline]
@@ -81,7 +87,8 @@ impl<T: Copy> Queue<T> {
 
     fn insert_within(&mut self, offset: u64, high: u32, slot: Slot<T>) {
         let index = self.blocks.partition_point(|block| block.last_offset() <= offset);
-        let (before, block) = (index.checked_sub(1), &mut self.blocks[index]);
+        let before = index.checked_sub(1);
+        let block = &mut self.blocks[index];
         let at = if block.high == high { block.slots.partition_point(|other| other.low <= slot.low) } else { 0 };
         if block.high == high && block.slots.len() < BLOCK_MAX {
             block.slots.insert(at, slot);
@@ -115,8 +122,35 @@ impl<T: Copy> Queue<T> {
         Some(entry)
     }
 
+    /// Drops the entries for which `keep` is false, in place. Blocks that become small are joined.
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(Entry<T>) -> bool) {
+        self.len = 0;
+        for _ in 0..self.blocks.len() {
+            let Some(Block { high, mut slots }) = self.blocks.pop_front() else { break };
+            slots.retain(|slot| keep(slot.entry(high)));
+            let has_kept_any = self.len > 0;
+            self.len += slots.len();
+            match self.blocks.back_mut() {
+                _ if slots.is_empty() => {}
+                Some(last) if has_kept_any && last.high == high && last.slots.len() + slots.len() <= BLOCK_MAX => {
+                    last.slots.reserve_exact(slots.len());
+                    last.slots.append(&mut slots);
+                }
+                _ => {
+                    if slots.len() < slots.capacity() * 7 / 8 {
+                        slots.shrink_to_fit();
+                    }
+                    self.blocks.push_back(Block { high, slots });
+                }
+            }
+        }
+        if self.len == 0 {
+            self.blocks.shrink_to(4);
+        }
+    }
+
     /// Frees each block as it passes, so that moving entries to another queue needs no spare memory.
-    pub(crate) fn drain(mut self) -> impl Iterator<Item = Entry<T>> {
+    fn drain(mut self) -> impl Iterator<Item = Entry<T>> {
         std::iter::from_fn(move || self.pop())
     }
 

@@ -1,8 +1,9 @@
 //! Routes entries to consumers.
 //!
-//! A waiting entry lies in exactly one queue, which its hash decides: that of the hash if it is draining, else its
-//! owner's lane, else that of the unowned. Whatever changes the answer moves the entries at once. So the head of a
-//! lane can always be handed out, and no call walks over another consumer's entries to find it.
+//! Each consumer has a lane, which is its queue of waiting entries. A draining hash has a queue of its own, and the
+//! hashes that have no owner share one. A waiting entry lies in exactly one of these queues, and it moves as soon as its
+//! hash changes owner or stops draining. So the first entry of a lane can always be handed out, and no call has to walk
+//! over another consumer's entries to find it.
 
 use std::collections::{VecDeque, hash_map};
 use std::hash::Hash;
@@ -11,14 +12,16 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 
-use crate::assignment::{Assignment, NOBODY};
+use crate::assignment::{Assignment, Moved};
+use crate::owners::NOBODY;
 use crate::queue::{Queue, Slot};
 use crate::{Draining, Entry, JoinError, Policy};
 
 /// The consumers of one subscription, the hashes that each owns and holds, and the entries that wait.
 ///
 /// Offering, taking and releasing an entry cost the same however many others wait. A join or a leave takes time in
-/// proportion to the entries that wait for the consumers who lose hashes by it.
+/// proportion to the hashes that it moves, plus one quick pass over the entries that wait for the consumers who lose
+/// them.
 ///
 /// Ids go through a fast hash that does not resist chosen collisions: assign them yourself, rather than take them
 /// from a peer.
@@ -28,10 +31,11 @@ pub struct KeyShared<Id, T = ()> {
     assignment: Assignment,
     members: FxHashMap<Id, u32>,
     lanes: Vec<Lane<Id, T>>,
-    /// Has every lane that is ready and not empty, and perhaps others, each once.
+    vacant_lanes: Vec<u32>,
+    /// The lanes in the order in which they are served. Every lane that is ready and not empty is here, once.
     turns: VecDeque<u32>,
     holds: FxHashMap<u16, Hold>,
-    /// Has exactly the hashes whose holder is not their owner.
+    /// The waiting entries of each hash whose holder is not its owner.
     draining: FxHashMap<u16, Queue<T>>,
     unowned: Queue<T>,
     waiting: usize,
@@ -44,6 +48,8 @@ struct Lane<Id, T> {
     queue: Queue<T>,
     ready: bool,
     has_turn: bool,
+    /// How many hashes it holds entries of.
+    hashes_held: u32,
     drained: u64,
 }
 
@@ -68,6 +74,7 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
             assignment: Assignment::new(),
             members: FxHashMap::default(),
             lanes: Vec::new(),
+            vacant_lanes: Vec::new(),
             turns: VecDeque::new(),
             holds: FxHashMap::default(),
             draining: FxHashMap::default(),
@@ -83,20 +90,16 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
             return Err(JoinError::Duplicate);
         }
         let ranges = self.checked(ranges)?;
-        let lane = self.lanes.iter().position(|lane| lane.id.is_none()).unwrap_or_else(|| {
-            self.lanes.push(Lane { id: None, queue: Queue::default(), ready: false, has_turn: false, drained: 0 });
-            self.lanes.len() - 1
+        let lane = self.vacant_lanes.pop().unwrap_or_else(|| {
+            let queue = Queue::default();
+            self.lanes.push(Lane { id: None, queue, ready: false, has_turn: false, hashes_held: 0, drained: 0 });
+            self.lanes.len() as u32 - 1
         });
-        self.lanes[lane].id = Some(id.clone());
-        self.members.insert(id, lane as u32);
-        let losers = if self.policy.sticky {
-            self.assignment.claim(lane as u32, &ranges);
-            Vec::new()
-        } else {
-            self.split_evenly()
-        };
-        self.follow_assignment(&losers);
-        self.reroute(Place::Unowned);
+        self.lanes[lane as usize].id = Some(id.clone());
+        self.members.insert(id, lane);
+        let moved =
+            if self.policy.sticky { self.assignment.claim(lane, &ranges) } else { self.assignment.add_evenly(lane) };
+        self.follow(&moved, Vec::new());
         Ok(())
     }
 
@@ -126,44 +129,52 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
     pub fn leave(&mut self, id: &Id) -> bool {
         let Some(lane) = self.members.remove(id) else { return false };
         let vacant = &mut self.lanes[lane as usize];
-        (vacant.id, vacant.ready, vacant.drained) = (None, false, 0);
-        if self.policy.sticky {
-            self.assignment.vacate(lane);
-        } else {
-            self.split_evenly();
+        vacant.id = None;
+        vacant.ready = false;
+        vacant.drained = 0;
+        let mut freed = Vec::new();
+        if take(&mut vacant.hashes_held) > 0 {
+            freed.extend(self.holds.extract_if(|_, hold| hold.lane == lane).map(|(hash, _)| hash));
         }
-        self.holds.retain(|_, hold| hold.lane != lane);
-        self.follow_assignment(&[lane]);
+        self.vacant_lanes.push(lane);
+        let moved = if self.policy.sticky { self.assignment.vacate(lane) } else { self.assignment.remove_evenly(lane) };
+        self.follow(&moved, freed);
         true
     }
 
-    fn split_evenly(&mut self) -> Vec<u32> {
-        self.assignment.split_evenly((0..self.lanes.len() as u32).filter(|lane| self.id(*lane).is_some()).collect())
-    }
-
-    /// Brings the queues in line with new owners, where the lanes `losers` have lost hashes.
-    fn follow_assignment(&mut self, losers: &[u32]) {
-        let mut before = take(&mut self.draining);
-        for (hash, hold) in &self.holds {
-            if self.assignment.owner(*hash) != hold.lane {
-                self.draining.insert(*hash, before.remove(hash).unwrap_or_default());
+    /// Brings the queues in line with new owners. `changed` has the hashes whose holder has just left.
+    fn follow(&mut self, moved: &[Moved], mut changed: Vec<u16>) {
+        if moved.iter().map(|moved| moved.hashes.len()).sum::<usize>() < self.holds.len() {
+            changed.extend(moved.iter().flat_map(|moved| moved.hashes.clone()));
+        } else {
+            changed.extend(self.holds.keys());
+        }
+        for hash in changed {
+            if self.holds.get(&hash).is_some_and(|hold| hold.lane != self.assignment.owner(hash)) {
+                self.draining.entry(hash).or_default();
+            } else if let Some(queue) = self.draining.remove(&hash) {
+                self.add_all(self.place(hash), queue);
             }
         }
-        losers.iter().for_each(|lane| self.reroute(Place::Lane(*lane)));
-        for (hash, queue) in before {
-            self.add_all(self.place(hash), queue);
-        }
+        let mut losers: Vec<u32> = moved.iter().map(|moved| moved.from).collect();
+        losers.sort_unstable();
+        losers.dedup();
+        losers.into_iter().for_each(|lane| self.reroute(lane));
     }
 
-    fn reroute(&mut self, from: Place) {
-        let (mut stay, mut moved) = (Queue::default(), FxHashMap::<Place, Queue<T>>::default());
-        for entry in take(self.queue(from)).drain() {
-            match self.place(entry.hash) {
-                place if place == from => stay.insert(entry),
-                place => moved.entry(place).or_default().insert(entry),
+    /// Moves the entries that no longer belong in the queue of a lane, or in that of [`NOBODY`], to where they do.
+    fn reroute(&mut self, lane: u32) {
+        let from = if lane == NOBODY { Place::Unowned } else { Place::Lane(lane) };
+        let mut queue = take(self.queue(from));
+        let mut moved = FxHashMap::<Place, Queue<T>>::default();
+        queue.retain(|entry| {
+            let stays = self.assignment.owner(entry.hash) == lane;
+            if !stays {
+                moved.entry(self.place(entry.hash)).or_default().insert(entry);
             }
-        }
-        *self.queue(from) = stay;
+            stays
+        });
+        *self.queue(from) = queue;
         moved.into_iter().for_each(|(place, queue)| self.add_all(place, queue));
     }
 
@@ -207,7 +218,7 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
         self.lanes.get(lane as usize)?.id.as_ref()
     }
 
-    /// Says whether a consumer can take entries now. A stranger is ignored.
+    /// Says whether a consumer can take entries now. An id that is not a member is ignored.
     #[inline]
     pub fn set_ready(&mut self, id: &Id, ready: bool) {
         if let Some(&lane) = self.members.get(id) {
@@ -278,7 +289,9 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
     #[inline]
     fn hold(&mut self, hash: u16, lane: u32) -> Option<&Id> {
         if !self.policy.out_of_order {
-            self.holds.entry(hash).or_insert(Hold { lane, entries: 0 }).entries += 1;
+            let hold = self.holds.entry(hash).or_insert(Hold { lane, entries: 0 });
+            self.lanes[lane as usize].hashes_held += u32::from(hold.entries == 0);
+            hold.entries += 1;
         }
         self.id(lane)
     }
@@ -293,6 +306,7 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
             return;
         }
         let holder = hold.remove().lane;
+        self.lanes[holder as usize].hashes_held -= 1;
         if !self.draining.is_empty()
             && let Some(queue) = self.draining.remove(&hash)
         {
@@ -310,9 +324,14 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
 
     /// Drops the waiting entries whose offset is below `offset`. No hold ends.
     pub fn remove_before(&mut self, offset: u64) {
+        self.remove_before_with(offset, drop);
+    }
+
+    /// Like [`remove_before`](Self::remove_before), and gives each dropped entry to `removed`.
+    pub fn remove_before_with(&mut self, offset: u64, mut removed: impl FnMut(Entry<T>)) {
         let remove = |queue: &mut Queue<T>| {
             while queue.first_offset().is_some_and(|first| first < offset) {
-                queue.pop();
+                queue.pop().into_iter().for_each(&mut removed);
             }
             queue.len()
         };
@@ -322,7 +341,7 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
     /// Drops the waiting entries for which `keep` is false. No hold ends.
     pub fn retain(&mut self, mut keep: impl FnMut(&Entry<T>) -> bool) {
         let retain = |queue: &mut Queue<T>| {
-            take(queue).drain().filter(&mut keep).for_each(|entry| queue.insert(entry));
+            queue.retain(|entry| keep(&entry));
             queue.len()
         };
         self.waiting = self.queues().map(retain).sum();

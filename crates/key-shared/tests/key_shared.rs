@@ -179,7 +179,8 @@ proptest! {
 
     #[test]
     fn shares_are_equal_and_only_the_newcomers_or_leavers_hashes_move(ids in prop::collection::vec(0..40u32, 1..70)) {
-        let (mut keys, mut members) = (KeyShared::new(Policy::default()), BTreeSet::new());
+        let mut keys = KeyShared::new(Policy::default());
+        let mut members = BTreeSet::new();
         ids.into_iter().for_each(|id| check_equal_shares(&mut keys, &mut members, id));
     }
 }
@@ -193,7 +194,8 @@ proptest! {
         next in prop::sample::select(vec![0, (1 << 32) - 300]),
         steps in prop::collection::vec(step(), 0..70),
     ) {
-        let (keys, (ready, waiting, held)) = (KeyShared::new(Policy::new(sticky, out_of_order)), Default::default());
+        let keys = KeyShared::new(Policy::new(sticky, out_of_order));
+        let (ready, waiting, held) = Default::default();
         let mut model = Model { keys, ready, waiting, held, next };
         for step in steps {
             model.apply(step);
@@ -204,7 +206,8 @@ proptest! {
 
 #[test]
 fn shares_stay_equal_once_they_differ_by_rounding_alone() {
-    let (mut keys, mut members) = (KeyShared::new(Policy::default()), (0..300).collect::<BTreeSet<u32>>());
+    let mut keys = KeyShared::new(Policy::default());
+    let mut members = (0..300).collect::<BTreeSet<u32>>();
     members.iter().for_each(|id| keys.join(*id, &[]).unwrap());
     [300, 301, 0, 150].into_iter().for_each(|id| check_equal_shares(&mut keys, &mut members, id));
 }

@@ -11,8 +11,8 @@ use crate::awake::Awake;
 
 /// Consumers in the order in which they are offered work. A lower priority value is better.
 ///
-/// Priorities are compared only when a consumer is inserted. Selecting reads none, and allocates nothing. A change
-/// of membership takes time in proportion to the consumers that come after it in the order.
+/// Priorities are compared only when a consumer is inserted. Selecting reads none, and allocates nothing. An insertion
+/// takes time in proportion to the consumers of a worse priority, and a removal takes constant time on average.
 ///
 /// Ids go through a fast hash that does not resist chosen collisions: assign them yourself, rather than take them
 /// from a peer.
@@ -20,6 +20,8 @@ use crate::awake::Awake;
 pub struct Selector<Id, Priority = i32> {
     /// Best priority first, and in order of joining within a priority.
     members: Vec<Id>,
+    /// Says which of `members` have been removed. They stay in place, parked, until they are the majority.
+    removed: Vec<bool>,
     /// Runs of `members`, none empty, that cover it in order.
     groups: Vec<Group<Priority>>,
     positions: FxHashMap<Id, usize>,
@@ -49,7 +51,7 @@ impl<Priority> Group<Priority> {
 
 impl<Id, Priority> Default for Selector<Id, Priority> {
     fn default() -> Self {
-        Self { members: Vec::new(), groups: Vec::new(), positions: FxHashMap::default(), awake: Awake::default() }
+        Self { members: Vec::new(), removed: Vec::new(), groups: Vec::new(), positions: FxHashMap::default(), awake: Awake::default() }
     }
 }
 
@@ -73,9 +75,12 @@ impl<Id: Clone + Eq + Hash, Priority: Ord> Selector<Id, Priority> {
         let position = self.groups[group].end;
         self.groups[group].end += 1;
         for worse in &mut self.groups[group + 1..] {
-            (worse.start, worse.end, worse.turn) = (worse.start + 1, worse.end + 1, worse.turn + 1);
+            worse.start = worse.start + 1;
+            worse.end = worse.end + 1;
+            worse.turn = worse.turn + 1;
         }
         self.members.insert(position, id);
+        self.removed.insert(position, false);
         self.awake.insert(position);
         self.renumber(position);
         true
@@ -83,21 +88,26 @@ impl<Id: Clone + Eq + Hash, Priority: Ord> Selector<Id, Priority> {
 
     /// Removes a consumer; the others keep their turns. Returns whether it was a member.
     pub fn remove(&mut self, id: &Id) -> bool {
-        let Some(&position) = self.positions.get(id) else { return false };
-        self.remove_at(&[position]);
+        let Some(position) = self.positions.remove(id) else { return false };
+        self.removed[position] = true;
+        self.awake.set(position, false);
+        if self.members.len() > 2 * self.positions.len() {
+            self.retain(|_| true);
+        }
         true
     }
 
     /// Removes, in one pass, every consumer for which `keep` is false; the others keep their turns.
     pub fn retain(&mut self, mut keep: impl FnMut(&Id) -> bool) {
-        let leaving: Vec<usize> = (0..self.members.len()).filter(|&position| !keep(&self.members[position])).collect();
+        let leaves = |position: &usize| self.removed[*position] || !keep(&self.members[*position]);
+        let leaving: Vec<usize> = (0..self.members.len()).filter(leaves).collect();
         self.remove_at(&leaving);
     }
 
-    /// `leaving` is in rising order.
+    /// `leaving` is in rising order, and includes the positions of all removed members.
     fn remove_at(&mut self, leaving: &[usize]) {
         let Some(&first) = leaving.first() else { return };
-        for &position in leaving {
+        for &position in leaving.iter().filter(|position| !self.removed[**position]) {
             self.positions.remove(&self.members[position]);
         }
         let mut kept = first;
@@ -107,17 +117,20 @@ impl<Id: Clone + Eq + Hash, Priority: Ord> Selector<Id, Priority> {
             kept += 1;
         }
         self.members.truncate(kept);
+        self.removed = vec![false; kept];
         self.awake.truncate(kept);
         let shifted = |position: usize| position - leaving.partition_point(|&gone| gone < position);
         self.groups.retain_mut(|group| {
-            (group.start, group.end, group.turn) = (shifted(group.start), shifted(group.end), shifted(group.turn));
+            group.start = shifted(group.start);
+            group.end = shifted(group.end);
+            group.turn = shifted(group.turn);
             group.start < group.end
         });
         self.renumber(first);
     }
 
     fn renumber(&mut self, from: usize) {
-        for (position, id) in self.members.iter().enumerate().skip(from) {
+        for (position, id) in self.members.iter().enumerate().skip(from).filter(|(position, _)| !self.removed[*position]) {
             match self.positions.get_mut(id) {
                 Some(known) => *known = position,
                 None => drop(self.positions.insert(id.clone(), position)),
@@ -158,17 +171,20 @@ impl<Id: Clone + Eq + Hash, Priority: Ord> Selector<Id, Priority> {
 
     /// The number of consumers, parked or not.
     pub fn len(&self) -> usize {
-        self.members.len()
+        self.positions.len()
     }
 
     /// Whether there are no consumers.
     pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
+        self.positions.is_empty()
     }
 
     /// Every consumer with its priority: best first, and in order of joining within a priority.
     pub fn iter(&self) -> impl Iterator<Item = (&Id, &Priority)> {
-        self.groups.iter().flat_map(|group| self.members[group.start..group.end].iter().map(|id| (id, &group.priority)))
+        self.groups.iter().flat_map(|group| {
+            let present = (group.start..group.end).filter(|position| !self.removed[*position]);
+            present.map(|position| (&self.members[position], &group.priority))
+        })
     }
 }
 
@@ -182,7 +198,8 @@ fn select_awake<Priority>(
     if let [only] = groups {
         return only.offer(|range| awake.find(range, &mut available));
     }
-    let (mut from, end) = (0, groups.last()?.end);
+    let mut from = 0;
+    let end = groups.last()?.end;
     loop {
         let first = awake.find(from..end, |_| true)?;
         let group = &mut groups[groups.partition_point(|group| group.end <= first)];

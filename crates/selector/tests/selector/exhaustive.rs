@@ -8,7 +8,8 @@ use crate::{Counted, select, selector_of};
 /// Bit `i` of `cuts` puts consumer `i + 1` at a worse priority than consumer `i`. `served` had the last turn.
 fn arrange(count: usize, cuts: u32, served: usize) -> (Selector<usize, Counted>, Model) {
     let priority = |id: usize| (cuts % 2 * 3 + (cuts & ((1 << id) - 1)).count_ones()) as i32;
-    let (mut selector, mut model) = (selector_of((0..count).map(priority)), Model::default());
+    let mut selector = selector_of((0..count).map(priority));
+    let mut model = Model::default();
     for id in 0..count {
         model.insert(id, priority(id));
     }

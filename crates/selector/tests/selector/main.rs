@@ -40,7 +40,8 @@ impl Eq for Counted {}
 
 /// The choice, and everybody who was asked, in order. Fails if a priority was read.
 fn select(selector: &mut Selector<usize, Counted>, available: impl Fn(usize) -> bool) -> (Option<usize>, Vec<usize>) {
-    let (reads, mut asked) = (PRIORITY_READS.get(), Vec::new());
+    let reads = PRIORITY_READS.get();
+    let mut asked = Vec::new();
     let chosen = selector.select(|&id| {
         asked.push(id);
         available(id)
@@ -61,7 +62,8 @@ fn selector_of(priorities: impl IntoIterator<Item = i32>) -> Selector<usize, Cou
 #[test]
 fn fifty_consumers_take_turns_run_dry_and_recover() {
     for priority in [0, 3] {
-        let (mut selector, mut permits) = (selector_of([priority; 50]), [3; 50]);
+        let mut selector = selector_of([priority; 50]);
+        let mut permits = [3; 50];
         for turn in (0..50).cycle().take(150) {
             assert_eq!(select(&mut selector, |id| permits[id] > 0), (Some(turn), vec![turn]));
             permits[turn] -= 1;

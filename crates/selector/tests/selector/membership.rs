@@ -41,7 +41,8 @@ proptest! {
         priorities in (1..4).prop_flat_map(|levels| prop::collection::vec(0..levels, 0..IDS)),
         steps in prop::collection::vec((0..IDS, step()), 0..80),
     ) {
-        let (mut selector, mut model) = (selector_of(priorities.clone()), Model::default());
+        let mut selector = selector_of(priorities.clone());
+        let mut model = Model::default();
         for (id, &priority) in priorities.iter().enumerate() {
             model.insert(id, priority);
         }
