@@ -10,21 +10,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-const WORDS: usize = 8;
-const PAGE: u64 = 64 * WORDS as u64;
+use crate::page::{ALL, Bits, NONE, PAGE, Packed, WORDS, place};
+
 /// The window spans at most about a million entries, in 128 KiB.
-const WINDOW_PAGES_MAX: u64 = 2048;
+const WINDOW_PAGES_MAX: u64 = (1 << 20) / PAGE;
 
-/// A set bit is an acked offset.
-type Bits = [u64; WORDS];
-const NONE: Bits = [0; WORDS];
-const ALL: Bits = [u64::MAX; WORDS];
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 enum Older {
     /// This many pages with no ack.
     Unacked(u64),
-    Mixed(Bits),
+    Mixed(Packed),
 }
 
 impl Older {
@@ -35,10 +30,21 @@ impl Older {
         }
     }
 
-    fn bits(&self) -> &Bits {
+    fn bits(&self) -> Bits {
         match self {
-            Self::Unacked(_) => &NONE,
-            Self::Mixed(bits) => bits,
+            Self::Unacked(_) => NONE,
+            Self::Mixed(packed) => packed.bits(),
+        }
+    }
+
+    fn contains(&self, offset: u64) -> bool {
+        matches!(self, Self::Mixed(packed) if packed.contains(offset))
+    }
+
+    fn memory_bytes(&self) -> usize {
+        match self {
+            Self::Unacked(_) => 0,
+            Self::Mixed(packed) => packed.memory_bytes(),
         }
     }
 }
@@ -52,14 +58,11 @@ pub(crate) struct Acks {
     /// How many offsets past `first` are acked.
     count: u64,
     older: BTreeMap<u64, Older>,
+    /// The heap memory of the mixed pages in `older`.
+    packed_bytes: usize,
     /// The number of the window's first page.
     base: u64,
     window: VecDeque<Bits>,
-}
-
-#[inline]
-fn place(offset: u64) -> (usize, u64) {
-    ((offset % PAGE / 64) as usize, 1 << (offset % 64))
 }
 
 /// The first offset of a page, at `from` or later, whose bit is `wanted`.
@@ -81,7 +84,7 @@ fn mask(start: u64, range: &Range<u64>) -> u64 {
 
 impl Acks {
     pub(crate) fn new(first: u64) -> Self {
-        Self { first, top: first, count: 0, older: BTreeMap::new(), base: first / PAGE, window: VecDeque::new() }
+        Self { first, top: first, count: 0, older: BTreeMap::new(), packed_bytes: 0, base: first / PAGE, window: VecDeque::new() }
     }
 
     #[inline]
@@ -89,15 +92,20 @@ impl Acks {
         self.first
     }
 
+    pub(crate) fn top(&self) -> u64 {
+        self.top
+    }
+
     #[inline]
     pub(crate) fn contains(&self, offset: u64) -> bool {
         if offset >= self.top || offset < self.first {
             return offset < self.first;
         }
-        let (page, (word, bit)) = (offset / PAGE, place(offset));
+        let page = offset / PAGE;
+        let (word, bit) = place(offset);
         match page.checked_sub(self.base) {
             Some(index) => self.window[index as usize][word] & bit != 0,
-            None => self.older_at(page).is_none_or(|(_, older)| older.bits()[word] & bit != 0),
+            None => self.older_at(page).is_none_or(|(_, older)| older.contains(offset)),
         }
     }
 
@@ -107,11 +115,11 @@ impl Acks {
     }
 
     /// The stored pages from `page` on, as first page, number of pages and bits. What lies between them is acked.
-    fn spans(&self, page: u64) -> impl Iterator<Item = (u64, u64, &Bits)> {
+    fn spans(&self, page: u64) -> impl Iterator<Item = (u64, u64, Bits)> {
         let start = if page < self.base { self.older_at(page).map_or(page, |(start, _)| start) } else { page };
         let older = self.older.range(start..).map(|(&start, older)| (start, older.pages(), older.bits()));
         let skip = page.saturating_sub(self.base).min(self.window.len() as u64);
-        older.chain(self.window.range(skip as usize..).zip(self.base + skip..).map(|(bits, page)| (page, 1, bits)))
+        older.chain(self.window.range(skip as usize..).zip(self.base + skip..).map(|(bits, page)| (page, 1, *bits)))
     }
 
     #[inline]
@@ -126,26 +134,50 @@ impl Acks {
         {
             return found;
         }
-        let search = |(page, _, bits): (u64, u64, &Bits)| find(page.max(from / PAGE), bits, from, false);
+        let search = |(page, _, bits): (u64, u64, Bits)| find(page.max(from / PAGE), &bits, from, false);
         self.spans(from / PAGE).find_map(search).unwrap_or(self.top)
     }
 
-    /// The lowest acked offset at `from` or later, where `from` is not below `first`.
-    pub(crate) fn next_acked(&self, from: u64) -> Option<u64> {
-        if from >= self.top {
-            return None;
-        }
-        let mut next = from;
-        for (page, pages, bits) in self.spans(from / PAGE) {
-            if page * PAGE > next {
-                break;
+    /// The acked bits of one page, in which the offsets below `first` count as acked.
+    pub(crate) fn page_bits(&self, page: u64) -> Bits {
+        let mut bits = match page.checked_sub(self.base) {
+            Some(index) => usize::try_from(index).ok().and_then(|index| self.window.get(index)).copied().unwrap_or(NONE),
+            None => self.older_at(page).map_or(ALL, |(_, older)| older.bits()),
+        };
+        if page * PAGE < self.first {
+            for (word, start) in bits.iter_mut().zip((page * PAGE..).step_by(64)) {
+                *word |= mask(start, &(0..self.first));
             }
-            if let Some(found) = find(page, bits, from, true) {
-                return Some(found);
-            }
-            next = (page + pages) * PAGE;
         }
-        Some(next)
+        bits
+    }
+
+    /// The runs of acked offsets past `first`, in order.
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<u64>> + '_ {
+        let mut spans = self.spans(self.first / PAGE);
+        let mut span = spans.next();
+        // Gives the first offset at `from` or later that is acked, or the first that is not. `from` never falls.
+        let mut search = move |mut from: u64, acked: bool| {
+            while let Some((page, pages, bits)) = &span {
+                if acked && from < page * PAGE {
+                    return from;
+                }
+                if from < (page + pages) * PAGE {
+                    match find((*page).max(from / PAGE), bits, from, acked) {
+                        Some(found) => return found,
+                        None => from = (page + pages) * PAGE,
+                    }
+                }
+                span = spans.next();
+            }
+            if acked { from } else { self.top }
+        };
+        let mut from = self.first;
+        std::iter::from_fn(move || {
+            let start = (from < self.top).then(|| search(from, true))?;
+            from = search(start, false);
+            Some(start..from)
+        })
     }
 
     #[inline]
@@ -153,7 +185,8 @@ impl Acks {
         if offset == self.first {
             if self.count == 0 {
                 self.first += 1;
-                (self.top, self.base) = (self.first, self.first / PAGE);
+                self.top = self.first;
+                self.base = self.first / PAGE;
             } else {
                 let next = self.next_unacked(offset + 1);
                 self.advance(next, next - offset - 1);
@@ -163,9 +196,10 @@ impl Acks {
         if offset < self.first {
             return false;
         }
-        let (page, (word, bit)) = (offset / PAGE, place(offset));
+        let page = offset / PAGE;
+        let (word, bit) = place(offset);
         let news = if page < self.base {
-            self.insert_older(page, word, bit)
+            self.insert_older(offset)
         } else {
             let word = &mut self.window_page(page)[word];
             std::mem::replace(word, *word | bit) & bit == 0
@@ -175,29 +209,39 @@ impl Acks {
         news
     }
 
-    fn insert_older(&mut self, page: u64, word: usize, bit: u64) -> bool {
+    fn insert_older(&mut self, offset: u64) -> bool {
+        let page = offset / PAGE;
         let Some((&start, older)) = self.older.range_mut(..=page).next_back() else { return false };
         match older {
-            _ if page >= start + older.pages() => return false,
-            Older::Mixed(bits) if bits[word] & bit != 0 => return false,
-            Older::Mixed(bits) => {
-                bits[word] |= bit;
-                if *bits == ALL {
+            _ if page >= start + older.pages() || older.contains(offset) => return false,
+            Older::Mixed(packed) => {
+                self.packed_bytes -= packed.memory_bytes();
+                packed.insert(offset);
+                if packed.is_full() {
                     self.older.remove(&page);
+                } else {
+                    self.packed_bytes += packed.memory_bytes();
                 }
             }
             Older::Unacked(pages) => {
                 let after = start + *pages - (page + 1);
                 *pages = page - start;
                 let mut bits = NONE;
+                let (word, bit) = place(offset);
                 bits[word] = bit;
-                self.older.insert(page, Older::Mixed(bits));
+                self.store_mixed(page, &bits);
                 if after > 0 {
                     self.older.insert(page + 1, Older::Unacked(after));
                 }
             }
         }
         true
+    }
+
+    fn store_mixed(&mut self, page: u64, bits: &Bits) {
+        let packed = Packed::new(bits);
+        self.packed_bytes += packed.memory_bytes();
+        self.older.insert(page, Older::Mixed(packed));
     }
 
     #[inline]
@@ -207,6 +251,9 @@ impl Acks {
                 // After a leap there is nothing just behind `page` that is worth keeping in the window.
                 let leap = page - self.base >= 2 * WINDOW_PAGES_MAX;
                 self.slide(if leap { page } else { page + 1 - WINDOW_PAGES_MAX });
+            }
+            if self.window.capacity() == 0 {
+                self.window.reserve_exact(1);
             }
             self.window.resize((page - self.base) as usize + 1, NONE);
         }
@@ -222,7 +269,7 @@ impl Acks {
                 (ALL, _) => {}
                 (NONE, Some((start, Older::Unacked(run)))) if start + *run == self.base => *run += pages,
                 (NONE, _) => _ = self.older.insert(self.base, Older::Unacked(pages)),
-                (bits, _) => _ = self.older.insert(self.base, Older::Mixed(bits)),
+                (bits, _) => self.store_mixed(self.base, &bits),
             }
             self.base += pages;
         }
@@ -230,7 +277,8 @@ impl Acks {
 
     /// Acks a range that is not empty, and lies past `first` and every earlier ack.
     pub(crate) fn append(&mut self, range: Range<u64>) {
-        let (first_page, last_page) = (range.start / PAGE, (range.end - 1) / PAGE);
+        let first_page = range.start / PAGE;
+        let last_page = (range.end - 1) / PAGE;
         let fill = |acks: &mut Self, page: u64| {
             for (word, start) in acks.window_page(page).iter_mut().zip((page * PAGE..).step_by(64)) {
                 *word |= mask(start, &range);
@@ -246,6 +294,15 @@ impl Acks {
         }
         self.count += range.end - range.start;
         self.top = range.end;
+    }
+
+    /// Acks the set bits of the word that starts at offset `start`. They lie past `first` and every earlier ack.
+    pub(crate) fn append_word(&mut self, start: u64, word: u64) {
+        if word != 0 {
+            self.window_page(start / PAGE)[place(start).0] |= word;
+            self.count += u64::from(word.count_ones());
+            self.top = start + u64::from(word.ilog2()) + 1;
+        }
     }
 
     /// Acks all below `offset`, and gives how many were unacked.
@@ -272,14 +329,16 @@ impl Acks {
     fn drop_passed_pages(&mut self) {
         let page = self.first / PAGE;
         if self.count == 0 {
-            (self.top, self.base) = (self.first, page);
+            self.top = self.first;
+            self.base = page;
             self.older.clear();
+            self.packed_bytes = 0;
             self.window.clear();
-            self.window.shrink_to(8);
+            self.window.shrink_to(2);
             return;
         }
         while self.older.first_key_value().is_some_and(|(start, older)| start + older.pages() <= page) {
-            self.older.pop_first();
+            self.packed_bytes -= self.older.pop_first().map_or(0, |(_, older)| older.memory_bytes());
         }
         if page > self.base {
             self.window.drain(..(page - self.base) as usize);
@@ -292,7 +351,7 @@ impl Acks {
             return end.saturating_sub(self.first + self.count);
         }
         let range = self.first..end;
-        let unacked = |(page, pages, bits): (u64, u64, &Bits)| match pages {
+        let unacked = |(page, pages, bits): (u64, u64, Bits)| match pages {
             1 => {
                 let words = bits.iter().zip((page * PAGE..).step_by(64));
                 words.map(|(word, start)| u64::from((!word & mask(start, &range)).count_ones())).sum()
@@ -302,10 +361,12 @@ impl Acks {
         self.spans(self.first / PAGE).take_while(|(page, ..)| page * PAGE < end).map(unacked).sum()
     }
 
-    /// The number of runs of acked offsets, which is that of the runs of unacked ones below `top`.
+    /// Counts the runs of acked offsets, by counting the runs of unacked ones below `top`.
     pub(crate) fn range_count(&self) -> u64 {
         let range = self.first..self.top;
-        let (mut runs, mut carry, mut next_page) = (0, 0, 0);
+        let mut runs = 0;
+        let mut carry = 0;
+        let mut next_page = 0;
         for (page, pages, bits) in self.spans(self.first / PAGE) {
             if page != next_page {
                 carry = 0;
@@ -323,6 +384,6 @@ impl Acks {
 
     pub(crate) fn memory_bytes(&self) -> usize {
         // A tree that is filled in order has nodes that are about half full.
-        self.window.capacity() * size_of::<Bits>() + self.older.len() * 2 * size_of::<(u64, Older)>()
+        self.window.capacity() * size_of::<Bits>() + self.older.len() * 2 * size_of::<(u64, Older)>() + self.packed_bytes
     }
 }

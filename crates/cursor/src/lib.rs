@@ -2,12 +2,14 @@
 
 mod acks;
 mod format;
+mod page;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use acks::Acks;
 pub use format::DecodeError;
+use page::{PAGE, WORDS};
 
 /// Offsets are below this. An ack at or past it is ignored, and a position past it is clamped.
 pub const OFFSET_LIMIT: u64 = 1 << 63;
@@ -65,7 +67,7 @@ impl Cursor {
         self.acks.next_unacked(from)
     }
 
-    /// Acks a whole entry, and says whether that is news.
+    /// Acks a whole entry, and says whether it was unacked before.
     #[inline]
     pub fn ack(&mut self, offset: u64) -> bool {
         let news = offset < OFFSET_LIMIT && self.acks.insert(offset);
@@ -161,17 +163,30 @@ impl Cursor {
 
     /// The runs of acked entries past [`first_unacked`](Self::first_unacked), in order.
     pub fn acked_ranges(&self) -> impl Iterator<Item = Range<u64>> + '_ {
-        let mut from = self.first_unacked();
-        std::iter::from_fn(move || {
-            let start = self.acks.next_acked(from)?;
-            from = self.acks.next_unacked(start);
-            Some(start..from)
-        })
+        self.acks.ranges()
+    }
+
+    /// Fills `words` with a set bit for each unacked entry, from the offset `64 * first_word` on.
+    pub fn copy_unacked(&self, first_word: u64, mut words: &mut [u64]) {
+        let mut next = first_word;
+        while !words.is_empty() {
+            let bits = self.acks.page_bits((next / WORDS as u64).min(OFFSET_LIMIT / PAGE));
+            let acked = &bits[next as usize % WORDS..];
+            let count = acked.len().min(words.len());
+            words.iter_mut().zip(acked).for_each(|(word, acked)| *word = !acked);
+            words = &mut words[count..];
+            next = next.saturating_add(count as u64);
+        }
+    }
+
+    /// About how much heap memory the ack sets of partly acked batches hold.
+    pub fn partial_ack_bytes(&self) -> usize {
+        self.parts.len() * 56 + self.part_words * 8
     }
 
     /// About how much heap memory the cursor holds.
     pub fn memory_bytes(&self) -> usize {
-        self.acks.memory_bytes() + self.parts.len() * 56 + self.part_words * 8 + self.redeliveries.len() * 24
+        self.acks.memory_bytes() + self.partial_ack_bytes() + self.redeliveries.len() * 24
     }
 }
 

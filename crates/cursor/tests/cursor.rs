@@ -18,7 +18,7 @@ enum Step {
 
 /// Offsets in clusters: within a page, across pages, at the window's edge, and far past it.
 fn offset() -> impl Strategy<Value = u64> {
-    let cluster = prop::sample::select(vec![0, 0, 500, 1530, 1 << 20, (1 << 20) + 2040, 3 << 19, 1 << 40]);
+    let cluster = prop::sample::select(vec![0, 0, 500, 1530, 2040, 6130, 1 << 20, (1 << 20) + 2040, 3 << 19, 1 << 40]);
     (cluster, 0..24u64).prop_map(|(cluster, near)| cluster + near)
 }
 
@@ -26,6 +26,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         12 => (offset(), 1..4u64).prop_map(|(start, length)| Step::Ack(start..start + length)),
         1 => (offset(), 500..1600u64).prop_map(|(start, length)| Step::Ack(start..start + length)),
+        1 => (offset(), 1990..6200u64).prop_map(|(start, length)| Step::Ack(start..start + length)),
         1 => (offset(), offset(), offset()).prop_map(|(a, b, c)| Step::AckBefore(a.min(b).min(c))),
         3 => (offset(), 0..8u64).prop_map(|(offset, bits)| Step::AckPart(offset, bits)),
         2 => offset().prop_map(Step::Redeliver),
@@ -99,6 +100,10 @@ impl Model {
         assert_eq!((cursor.backlog(probe), cursor.backlog(1 << 50)), (self.backlog(probe), self.backlog(1 << 50)));
         assert_eq!(cursor.is_acked(probe), self.is_acked(probe));
         assert_eq!(Some(cursor.next_unacked(probe)), (probe.max(self.first)..).find(|o| !self.is_acked(*o)));
+        let mut words = [0; 3];
+        cursor.copy_unacked(probe / 64, &mut words);
+        let is_set = |index: u64| words[index as usize / 64] >> (index % 64) & 1 == 1;
+        assert!((0..192).all(|index| is_set(index) != self.is_acked(probe / 64 * 64 + index)));
         for (&offset, bits) in &self.parts {
             assert_eq!(cursor.unacked_bits(offset), (!self.is_acked(offset)).then_some(&[*bits][..]));
         }
@@ -119,7 +124,8 @@ proptest! {
 
     #[test]
     fn the_cursor_agrees_with_a_plain_set(steps in prop::collection::vec((step(), offset()), 0..50)) {
-        let (mut cursor, mut model) = (Cursor::new(0), Model::default());
+        let mut cursor = Cursor::new(0);
+        let mut model = Model::default();
         for (step, probe) in steps {
             model.apply(&mut cursor, step);
             model.compare(&cursor, probe);
@@ -168,6 +174,55 @@ fn one_old_hole_does_not_make_memory_grow_with_the_acks() {
     cursor.ack(0);
     assert_eq!(cursor.first_unacked(), 2_500_000);
     assert!(cursor.memory_bytes() < 1000);
+}
+
+/// A cursor whose first unacked offset is 3, and whose later entries are acked as the bits of `word` say.
+fn stored_bitmap(word: u64, words: u32) -> Vec<u8> {
+    let mut bytes = vec![b'B', 3, words as u8 | 0x80, (words >> 7) as u8 | 0x80, (words >> 14) as u8];
+    bytes.extend((word & !0b1111).to_le_bytes());
+    bytes.extend(word.to_le_bytes().repeat(words as usize - 1));
+    bytes.extend([0, 0]);
+    bytes
+}
+
+#[test]
+fn scattered_holes_cost_about_a_bit_an_entry_in_memory_and_on_storage() {
+    let stored = stored_bitmap(0x5555_5555_5555_5555, 160_000);
+    let cursor = Cursor::decode(&stored).unwrap();
+    assert_eq!((cursor.first_unacked(), cursor.holes()), (3, 5_119_998));
+    assert!(cursor.is_acked(10_000_000) && !cursor.is_acked(10_000_001));
+    assert!(cursor.memory_bytes() < 10_240_000 / 6, "{}", cursor.memory_bytes());
+    assert!(encoded(&cursor) == stored);
+}
+
+#[test]
+fn a_cursor_with_fewer_holes_is_stored_as_ranges_again() {
+    let cursor = Cursor::decode(&stored_bitmap(0xff00, 2)).unwrap();
+    assert_eq!(encoded(&cursor), [1, 3, 5, 8, 56, 8, 0, 0, 0]);
+}
+
+#[test]
+fn a_bitmap_that_is_cut_or_acks_its_first_unacked_entry_is_refused() {
+    let mut stored = stored_bitmap(0xff00, 2);
+    assert!((0..stored.len()).all(|length| Cursor::decode(&stored[..length]).is_err()));
+    stored[5] = 0b1000;
+    assert_eq!(Cursor::decode(&stored), Err(DecodeError::Damaged(5)));
+}
+
+#[test]
+fn an_old_page_takes_acks_in_any_order_and_leaves_a_clone_unchanged() {
+    let mut cursor = Cursor::new(0);
+    cursor.ack(1 << 30);
+    let empty = cursor.memory_bytes();
+    for count in 0..2048 {
+        let offset = 2048 + count * 997 % 2048;
+        let before = cursor.clone();
+        assert!(cursor.ack(offset) && !cursor.ack(offset) && !before.is_acked(offset));
+        assert_eq!(cursor.backlog(4096), 4095 - count);
+    }
+    assert_eq!(cursor.acked_ranges().next(), Some(2048..4096));
+    cursor.ack_before(2048);
+    assert_eq!(cursor.memory_bytes(), empty);
 }
 
 #[test]
