@@ -33,7 +33,8 @@ proptest! {
 
     #[test]
     fn the_total_is_the_sum_after_every_step(steps in prop::collection::vec((0..6_u8, step()), 0..200)) {
-        let (mut permits, mut model) = (Permits::new(), BTreeMap::<u8, i64>::new());
+        let mut permits = Permits::new();
+        let mut model = BTreeMap::<u8, i64>::new();
         for (id, step) in steps {
             let mut add = |change: i64| {
                 let balance = model.get_mut(&id)?;
@@ -74,7 +75,8 @@ fn with(grants: &[(&'static str, u32)]) -> Permits<&'static str> {
 /// The connection may recycle a delivery's acked indexes the moment it has them. The cost was fixed before.
 #[test]
 fn a_redelivered_batch_costs_only_its_unacked_messages() {
-    let (mut permits, mut acked_indexes) = (with(&[("a", 200)]), vec![0, 3, 6, 9]);
+    let mut permits = with(&[("a", 200)]);
+    let mut acked_indexes = vec![0, 3, 6, 9];
     let cost = Cost::of_batch(10, acked_indexes.len() as u32);
     acked_indexes.clear();
     assert_eq!(permits.debit(&"a", cost), Some(194));

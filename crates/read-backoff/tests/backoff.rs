@@ -43,7 +43,9 @@ proptest! {
     ) {
         let mut backoff = ReadBackoff::new(ms(initial), ms(max));
         let wait = |empty_reads: u32| (initial << (empty_reads - 1).min(32)).min(max);
-        let (mut now, mut empty_reads, mut deadline) = (0, 0, None);
+        let mut now = 0;
+        let mut empty_reads = 0;
+        let mut deadline = None;
         for step in steps {
             match step {
                 Step::Pass(time) => now += time,
@@ -57,7 +59,8 @@ proptest! {
                     backoff.wake();
                 }
                 Step::Reset => {
-                    (empty_reads, deadline) = (0, None);
+                    empty_reads = 0;
+                    deadline = None;
                     backoff.reset();
                 }
             }
