@@ -84,7 +84,15 @@ fn mask(start: u64, range: &Range<u64>) -> u64 {
 
 impl Acks {
     pub(crate) fn new(first: u64) -> Self {
-        Self { first, top: first, count: 0, older: BTreeMap::new(), packed_bytes: 0, base: first / PAGE, window: VecDeque::new() }
+        Self {
+            first,
+            top: first,
+            count: 0,
+            older: BTreeMap::new(),
+            packed_bytes: 0,
+            base: first / PAGE,
+            window: VecDeque::new(),
+        }
     }
 
     #[inline]
@@ -141,7 +149,9 @@ impl Acks {
     /// The acked bits of one page, in which the offsets below `first` count as acked.
     pub(crate) fn page_bits(&self, page: u64) -> Bits {
         let mut bits = match page.checked_sub(self.base) {
-            Some(index) => usize::try_from(index).ok().and_then(|index| self.window.get(index)).copied().unwrap_or(NONE),
+            Some(index) => {
+                usize::try_from(index).ok().and_then(|index| self.window.get(index)).copied().unwrap_or(NONE)
+            }
             None => self.older_at(page).map_or(ALL, |(_, older)| older.bits()),
         };
         if page * PAGE < self.first {
@@ -384,6 +394,8 @@ impl Acks {
 
     pub(crate) fn memory_bytes(&self) -> usize {
         // A tree that is filled in order has nodes that are about half full.
-        self.window.capacity() * size_of::<Bits>() + self.older.len() * 2 * size_of::<(u64, Older)>() + self.packed_bytes
+        self.window.capacity() * size_of::<Bits>()
+            + self.older.len() * 2 * size_of::<(u64, Older)>()
+            + self.packed_bytes
     }
 }

@@ -193,7 +193,11 @@ fn run(seed: u64) {
                 let ordinary = [0.0, 0.0, 0.001, 0.99][random.random_range(0..4)];
                 let first = world.now + random.random_range(1..400);
                 for _ in 0..[5, 2500, 4200][random.random_range(0..3)] {
-                    world.publish(if random.random_bool(ordinary) { 0 } else { first + random.random_range(0..8) * 50 });
+                    world.publish(if random.random_bool(ordinary) {
+                        0
+                    } else {
+                        first + random.random_range(0..8) * 50
+                    });
                 }
             }
             0..12 => world.read_on(random.random_range(1..3000)),

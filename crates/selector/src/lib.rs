@@ -51,7 +51,13 @@ impl<Priority> Group<Priority> {
 
 impl<Id, Priority> Default for Selector<Id, Priority> {
     fn default() -> Self {
-        Self { members: Vec::new(), removed: Vec::new(), groups: Vec::new(), positions: FxHashMap::default(), awake: Awake::default() }
+        Self {
+            members: Vec::new(),
+            removed: Vec::new(),
+            groups: Vec::new(),
+            positions: FxHashMap::default(),
+            awake: Awake::default(),
+        }
     }
 }
 
@@ -130,7 +136,9 @@ impl<Id: Clone + Eq + Hash, Priority: Ord> Selector<Id, Priority> {
     }
 
     fn renumber(&mut self, from: usize) {
-        for (position, id) in self.members.iter().enumerate().skip(from).filter(|(position, _)| !self.removed[*position]) {
+        for (position, id) in
+            self.members.iter().enumerate().skip(from).filter(|(position, _)| !self.removed[*position])
+        {
             match self.positions.get_mut(id) {
                 Some(known) => *known = position,
                 None => drop(self.positions.insert(id.clone(), position)),
