@@ -9,16 +9,20 @@ use crate::{ConsumerId, Delivery, Dispatcher, Kind};
 /// The most skipped entries that hold their keys. Consumers that leave everything to expiry would collect them for ever.
 const SKIPPED_MAX: usize = 1 << 18;
 
-/// Who is done with an entry.
+/// The ack sets of partly acked batches may take this much memory. That is enough for a batch of up to 64 messages for
+/// each unacked message that the default limit allows.
+const PARTIAL_ACK_BYTES_MAX: usize = 16 << 20;
+
+/// Says who acks an entry.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum By {
     Consumer,
-    /// An operator, or expiry. A consumer that has the entry may still be working on it.
+    /// An operator or expiry acks it. A consumer that has the entry may still be working on it.
     Broker,
 }
 
 impl Dispatcher {
-    /// A consumer, any of them, acks an entry. Returns whether that is news. An offset at or past the end is ignored.
+    /// A consumer, any of them, acks an entry. Returns whether it was unacked. An offset at or past the end is ignored.
     ///
     /// Pass on the ack of an entry that is acked already too: after a skip, it frees the key.
     #[inline]
@@ -35,14 +39,21 @@ impl Dispatcher {
 
     #[inline]
     fn ack_by(&mut self, offset: u64, by: By) -> bool {
-        let news = offset < self.end && self.cursor.ack(offset);
-        self.settle(offset, news, by);
-        news
+        let newly_acked = offset < self.end && self.cursor.ack(offset);
+        self.settle(offset, newly_acked, by);
+        newly_acked
     }
 
     /// Acks part of a batch; a set bit is a message that stays unacked. See [`cursor::Cursor::ack_part`].
+    ///
+    /// Once the subscription's ack sets take 16 MiB, an ack that would add another is ignored.
     pub fn ack_part(&mut self, offset: u64, unacked_bits: &[u64]) -> Acked {
-        if offset >= self.end {
+        let adds_a_set = || {
+            !self.cursor.is_acked(offset)
+                && self.cursor.unacked_bits(offset).is_none()
+                && unacked_bits.iter().any(|word| *word != 0)
+        };
+        if offset >= self.end || (self.cursor.partial_ack_bytes() >= PARTIAL_ACK_BYTES_MAX && adds_a_set()) {
             return Acked::Already;
         }
         let acked = self.cursor.ack_part(offset, unacked_bits);
@@ -52,7 +63,8 @@ impl Dispatcher {
             self.ack_skipped_part(offset, unacked_bits);
         } else if let Some(held) = self.in_flight.get_mut(offset) {
             let left = self.cursor.unacked_messages(offset, held.weight.messages());
-            let (slot, before) = (held.slot, std::mem::replace(&mut held.unacked, left));
+            let slot = held.slot;
+            let before = std::mem::replace(&mut held.unacked, left);
             self.remove_unacked(slot, before - left);
             // Only bits past the batch's end are left.
             if left == 0 && self.ack(offset) {
@@ -86,7 +98,7 @@ impl Dispatcher {
         }
     }
 
-    /// A cumulative ack of all below `offset`. Returns how many entries were unacked. An offset beyond the end is
+    /// Acks all entries below `offset`. Returns how many entries were unacked. An offset beyond the end is
     /// ignored.
     pub fn ack_before(&mut self, offset: u64) -> u64 {
         if offset > self.end { 0 } else { self.ack_before_by(offset, By::Consumer) }
@@ -101,23 +113,37 @@ impl Dispatcher {
         if !self.is_shared() || (by == By::Broker && offset <= self.cursor.first_unacked()) {
             return self.cursor.ack_before(offset);
         }
-        let held = self.in_flight.offsets(|held, _| held < offset);
-        let (oldest, newest) = held.split_at(held.len().saturating_sub(SKIPPED_MAX));
+        // An entry in flight that lies before the first unacked one has been skipped already.
+        let from = if by == By::Broker { self.cursor.first_unacked() } else { 0 };
+        let held = self.in_flight.offsets_in(from..offset);
         if by == By::Broker {
-            newest.iter().for_each(|offset| self.keep_skipped_parts(*offset));
+            held.iter().for_each(|offset| self.keep_skipped_parts(*offset));
         }
+        // A chunked message is forgotten as a whole, below.
+        self.waiting.remove_before(offset, &self.cursor, |offset| self.chunks.message_of(offset).is_some());
         let count = self.cursor.ack_before(offset);
-        oldest.iter().for_each(|&offset| self.settle(offset, false, By::Consumer));
-        newest.iter().for_each(|&offset| self.settle(offset, false, by));
+        held.into_iter().for_each(|offset| self.settle(offset, false, by));
         self.chunks.parts_before(offset).into_iter().for_each(|offset| self.settle(offset, false, by));
-        self.delays.remove_before(offset);
-        self.waiting.forget_acked(&self.cursor);
+        self.forget_delayed_before(offset);
         count
+    }
+
+    /// Frees the keys of the oldest skipped entries, if too many hold theirs. It looks only now and then, since that
+    /// takes a pass over all entries in flight.
+    #[inline]
+    pub(crate) fn limit_skipped(&mut self) {
+        if self.newly_skipped >= SKIPPED_MAX / 8 {
+            self.newly_skipped = 0;
+            let mut skipped = self.in_flight.offsets_in(0..self.end);
+            skipped.retain(|offset| self.cursor.is_acked(*offset));
+            skipped.truncate(skipped.len().saturating_sub(SKIPPED_MAX));
+            skipped.into_iter().for_each(|offset| self.settle(offset, false, By::Consumer));
+        }
     }
 
     /// Takes an acked entry out of wherever it is.
     #[inline]
-    fn settle(&mut self, offset: u64, news: bool, by: By) {
+    fn settle(&mut self, offset: u64, newly_acked: bool, by: By) {
         if !self.is_shared() {
             return;
         }
@@ -125,11 +151,13 @@ impl Dispatcher {
             && self.kind == Some(Kind::KeyShared)
             && let Some(held) = self.in_flight.get_mut(offset)
         {
-            let (slot, unacked) = (held.slot, std::mem::take(&mut held.unacked));
+            let slot = held.slot;
+            let unacked = std::mem::take(&mut held.unacked);
             self.remove_unacked(slot, unacked);
+            self.newly_skipped += 1;
         } else if let Some(held) = self.in_flight.remove(offset) {
             self.release(offset, held);
-        } else if !self.settle_chunk(offset, by) && news && offset < self.reader.position() {
+        } else if !self.settle_chunk(offset, by) && newly_acked && offset < self.reader.position() {
             self.forget_parked(offset);
         }
     }
@@ -144,7 +172,7 @@ impl Dispatcher {
         }
     }
 
-    /// An entry that is delayed or waiting has been acked.
+    /// Follows the ack of an entry that is delayed or waiting.
     pub(crate) fn forget_parked(&mut self, offset: u64) {
         if !self.delays.remove(offset) {
             self.waiting.forget_one();
@@ -186,7 +214,7 @@ impl Dispatcher {
 
     pub(crate) fn take_back_all(&mut self, slot: Slot, counted: bool) {
         if self.consumers[slot].held > 0 {
-            let mut offsets = self.in_flight.offsets(|_, held| held.slot == slot);
+            let mut offsets = self.in_flight.take_offsets_of(slot);
             offsets.extend(self.chunks.held_by(slot));
             offsets.into_iter().for_each(|offset| self.take_back(slot, offset, counted));
         }
@@ -212,12 +240,12 @@ impl Dispatcher {
         self.counters.redelivered += u64::from(messages);
     }
 
-    /// An ack that the dispatcher makes itself, of an entry that is nowhere. Returns whether it is news.
+    /// Acks an entry that is not in flight, waiting or delayed, on the dispatcher's own behalf. Returns whether it was unacked.
     pub(crate) fn discard(&mut self, offset: u64) -> bool {
-        let news = self.cursor.ack(offset);
-        if news {
+        let newly_acked = self.cursor.ack(offset);
+        if newly_acked {
             self.acked.push(offset);
         }
-        news
+        newly_acked
     }
 }

@@ -13,12 +13,12 @@ use entry::{Chunk, Record};
 
 use crate::acks::By;
 use crate::consumers::Slot;
-use crate::poll::Turn;
+use crate::poll::PollState;
 use crate::waiting::{Entry, Weight};
 use crate::{Dispatcher, Kind};
 
 /// How long a message may go without its next chunk. Pulsar's clients give up on it after one minute.
-const PATIENCE_MS: u64 = 10 * 60 * 1000;
+const CHUNK_WAIT_MS: u64 = 10 * 60 * 1000;
 
 #[derive(Debug)]
 struct Message {
@@ -27,7 +27,7 @@ struct Message {
     hash: u16,
     /// The offset and weight of each chunk seen so far.
     parts: Vec<(u64, Weight)>,
-    /// Set while chunks are missing.
+    /// When it is given up. This is set while chunks are missing.
     expires: Option<u64>,
     /// The offset under which it is parked, unless it has a holder.
     ticket: Option<u64>,
@@ -44,16 +44,23 @@ struct Message {
 pub(crate) struct Chunks {
     messages: BTreeMap<u64, Message>,
     message_of: BTreeMap<u64, u64>,
-    /// The incomplete ones, by an identity that producers choose.
+    /// The incomplete messages, by an identity that their producers choose.
     growing: HashMap<u64, u64>,
     expiring: BTreeSet<(u64, u64)>,
-    /// Has every consumer whose outbox can move, and perhaps others.
+    /// The holder and the name of each message that has a holder.
+    holders: BTreeSet<(Slot, u64)>,
+    /// Every consumer whose outbox can move is here, and perhaps others are.
     pub(crate) sending: VecDeque<Slot>,
 }
 
 impl Chunks {
     pub(crate) fn incomplete(&self) -> u64 {
         self.growing.len() as u64
+    }
+
+    /// How many messages no consumer has: they are incomplete, delayed or waiting.
+    pub(crate) fn unassigned(&self) -> u64 {
+        (self.messages.len() - self.holders.len()) as u64
     }
 
     pub(crate) fn next_expiry(&self) -> Option<u64> {
@@ -71,7 +78,7 @@ impl Chunks {
 
     /// The first offset and the hash of each message that has a holder.
     pub(crate) fn held(&self) -> impl Iterator<Item = (u64, u16, Slot)> {
-        self.messages.iter().filter_map(|(first, message)| Some((*first, message.hash, message.holder?)))
+        self.holders.iter().map(|(slot, first)| (*first, self.messages[first].hash, *slot))
     }
 
     /// The first offset, the holder and the time of each message that was sent whole.
@@ -81,7 +88,7 @@ impl Chunks {
     }
 
     pub(crate) fn held_by(&self, slot: Slot) -> impl Iterator<Item = u64> {
-        self.held().filter(move |(.., holder)| *holder == slot).map(|(first, ..)| first)
+        self.holders.range((slot, 0)..=(slot, u64::MAX)).map(|(_, first)| *first)
     }
 
     fn get(&mut self, first: u64) -> &mut Message {
@@ -90,7 +97,8 @@ impl Chunks {
 
     fn set_expiry(&mut self, first: u64, expires: Option<u64>) {
         let message = self.get(first);
-        let (identity, before) = (message.identity, std::mem::replace(&mut message.expires, expires));
+        let identity = message.identity;
+        let before = std::mem::replace(&mut message.expires, expires);
         if let Some(before) = before {
             self.expiring.remove(&(before, first));
             self.growing.remove(&identity);
@@ -107,8 +115,9 @@ impl Chunks {
 }
 
 impl Dispatcher {
-    pub(crate) fn look_at_chunk(&mut self, record: &Record, chunk: Chunk, turn: &mut Turn<'_>) {
-        let (offset, mut first) = (record.offset, self.chunks.growing.get(&chunk.message).copied());
+    pub(crate) fn look_at_chunk(&mut self, record: &Record, chunk: Chunk, poll: &mut PollState<'_>) {
+        let offset = record.offset;
+        let mut first = self.chunks.growing.get(&chunk.message).copied();
         if chunk.index == 0 {
             if let Some(earlier) = first.replace(offset) {
                 self.abandon(earlier);
@@ -136,7 +145,7 @@ impl Dispatcher {
 
         let complete = chunk.index + 1 == chunk.count;
         self.chunks.message_of.insert(offset, first);
-        self.chunks.set_expiry(first, (!complete).then(|| turn.now.saturating_add(PATIENCE_MS)));
+        self.chunks.set_expiry(first, (!complete).then(|| poll.now.saturating_add(CHUNK_WAIT_MS)));
         let message = self.chunks.get(first);
         message.parts.push((offset, Weight::of(record)));
         match message.holder {
@@ -144,7 +153,7 @@ impl Dispatcher {
             None if message.ticket.is_none() && (complete || self.kind == Some(Kind::Shared)) => {
                 message.ticket = Some(offset);
                 let ticket = Entry { offset, hash: message.hash, item: Weight::default() };
-                self.route(ticket, record.deliver_at, turn);
+                self.route(ticket, record.deliver_at, poll);
             }
             _ => {}
         }
@@ -152,6 +161,7 @@ impl Dispatcher {
 
     pub(crate) fn assign_chunks(&mut self, slot: Slot, first: u64) {
         self.chunks.get(first).holder = Some(slot);
+        self.chunks.holders.insert((slot, first));
         self.consumers[slot].held += 1;
         self.fill_outbox(slot, first);
     }
@@ -185,7 +195,7 @@ impl Dispatcher {
         }
     }
 
-    pub(crate) fn send_chunk(&mut self, slot: Slot, turn: &mut Turn<'_>) {
+    pub(crate) fn send_chunk(&mut self, slot: Slot, poll: &mut PollState<'_>) {
         let outbox = &mut self.consumers[slot].outbox;
         let message = self.chunks.get(outbox[0]);
         let (offset, weight) = message.parts[message.sent];
@@ -194,12 +204,12 @@ impl Dispatcher {
             outbox.pop_front();
         }
         if message.sent == message.count {
-            message.sent_at = turn.now;
+            message.sent_at = poll.now;
             message.unacked = message.count as u32;
             let unacked = message.unacked;
             self.add_unacked(slot, unacked);
         }
-        self.send(slot, offset, weight.size(), permits::Cost::ONE, turn);
+        self.send(slot, offset, weight.size(), permits::Cost::ONE, poll);
     }
 
     /// Follows the ack of an entry, and returns whether that was a chunk.
@@ -211,7 +221,8 @@ impl Dispatcher {
             // Clients ack a message chunk by chunk. The last one ends it.
             (By::Consumer, _) if index < message.sent && index + 1 < message.count => {}
             (By::Broker, Some(slot)) if self.kind == Some(Kind::KeyShared) && message.sent == message.count => {
-                let (parts, unacked) = (message.parts.clone(), std::mem::take(&mut message.unacked));
+                let parts = message.parts.clone();
+                let unacked = std::mem::take(&mut message.unacked);
                 self.remove_unacked(slot, unacked);
                 parts.into_iter().for_each(|(part, _)| _ = self.discard(part));
             }
@@ -238,11 +249,15 @@ impl Dispatcher {
 
     fn unassign(&mut self, slot: Slot, first: u64) {
         let message = self.chunks.get(first);
-        let (hash, unacked) = (message.hash, message.unacked);
+        let hash = message.hash;
+        let unacked = message.unacked;
         if message.sent < message.parts.len() {
             self.consumers[slot].outbox.retain(|other| *other != first);
         }
-        (message.holder, message.sent, message.unacked) = (None, 0, 0);
+        message.holder = None;
+        message.sent = 0;
+        message.unacked = 0;
+        self.chunks.holders.remove(&(slot, first));
         self.consumers[slot].held -= 1;
         self.remove_unacked(slot, unacked);
         self.waiting.release(hash);

@@ -11,7 +11,7 @@ use selector::Selector;
 use crate::{ConsumerId, Dispatcher, Join, Kind, Reason};
 
 /// A consumer's place in the table, which a later one may reuse. It is smaller than its id, and needs no lookup.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Slot(NonZeroU32);
 
 impl Slot {
@@ -26,8 +26,10 @@ pub(crate) struct Consumer {
     pub(crate) id: ConsumerId,
     pub(crate) name: String,
     pub(crate) priority: i32,
+    /// How many consumers joined before it.
+    pub(crate) joined: u64,
     pub(crate) paused: bool,
-    /// Messages, in a Shared or Key_Shared subscription.
+    /// Its unacked messages. Only Shared and Key_Shared subscriptions count them here.
     pub(crate) unacked: u64,
     /// How many entries it has in flight, skipped ones included.
     pub(crate) held: u64,
@@ -44,12 +46,14 @@ pub(crate) struct Consumer {
 #[derive(Debug, Default)]
 pub(crate) struct Consumers {
     table: Vec<Option<Consumer>>,
+    vacant: Vec<Slot>,
     slots: FxHashMap<ConsumerId, Slot>,
+    joined: u64,
     pub(crate) permits: Permits<Slot>,
     pub(crate) selector: Selector<Slot>,
     /// The one that an Exclusive or Failover subscription sends to.
     pub(crate) active: Option<Slot>,
-    /// The sum over consumers.
+    /// The unacked messages of all consumers.
     pub(crate) unacked: u64,
     newly_blocked: Vec<Slot>,
 }
@@ -84,14 +88,18 @@ impl Consumers {
         self.selector.iter().map(|(slot, _)| *slot).collect()
     }
 
+    pub(crate) fn contains(&self, slot: Slot) -> bool {
+        self.table[slot.index()].is_some()
+    }
+
+    /// The slot that the next [`insert`](Self::insert) must be given.
     pub(crate) fn vacant_slot(&self) -> Slot {
-        let index = self.table.iter().position(Option::is_none).unwrap_or(self.table.len());
-        Slot(NonZeroU32::MIN.saturating_add(index as u32))
+        self.vacant.last().copied().unwrap_or(Slot(NonZeroU32::MIN.saturating_add(self.table.len() as u32)))
     }
 
     /// The consumer starts blocked, as it has no permits.
     pub(crate) fn insert(&mut self, slot: Slot, join: Join) {
-        if slot.index() == self.table.len() {
+        if self.vacant.pop().is_none() {
             self.table.reserve_exact(self.table.len() / 4 + 1);
             self.table.push(None);
         }
@@ -104,6 +112,7 @@ impl Consumers {
             id: join.id,
             name: join.name,
             priority: join.priority,
+            joined: self.joined,
             paused: false,
             unacked: 0,
             held: 0,
@@ -112,11 +121,13 @@ impl Consumers {
             outbox: VecDeque::new(),
             told_active: None,
         });
+        self.joined += 1;
     }
 
     pub(crate) fn remove(&mut self, slot: Slot) {
         if let Some(consumer) = self.table[slot.index()].take() {
             self.slots.remove(&consumer.id);
+            self.vacant.push(slot);
         }
         self.permits.leave(&slot);
         self.selector.remove(&slot);
@@ -165,14 +176,15 @@ impl Dispatcher {
         }
     }
 
-    /// To be called after anything that may change [`Self::blocked_by`].
+    /// Opens or blocks a consumer. Call it after anything that may change [`Self::blocked_by`].
     pub(crate) fn refresh(&mut self, slot: Slot) {
         let open = self.blocked_by(slot).is_none();
         let consumer = &mut self.consumers[slot];
         if open == consumer.open {
             return;
         }
-        (consumer.open, consumer.blocked_since) = (open, None);
+        consumer.open = open;
+        consumer.blocked_since = None;
         if !open {
             self.consumers.newly_blocked.push(slot);
         }

@@ -2,7 +2,8 @@
 //!
 //! In a Shared or Key_Shared subscription, each unacked entry before the read position is in exactly one place: in
 //! flight, waiting, delayed, or part of a chunked message. Exclusive and Failover keep none of those: they send in
-//! order, and rewind to send again. When the last consumer leaves, all but the cursor is dropped.
+//! order, and rewind to send again. When the last consumer leaves, all is dropped but the cursor and the
+//! summaries of delayed entries.
 
 use std::ops::RangeInclusive;
 
@@ -12,14 +13,15 @@ use rustc_hash::FxHashMap;
 
 use crate::chunks::Chunks;
 use crate::consumers::Consumers;
-use crate::delays::Delays;
+use crate::delayed::Delays;
+use crate::failover::Failover;
 use crate::in_flight::InFlight;
-use crate::reader::Reader;
+use crate::reader::{Purpose, Reader};
 use crate::send_times::SendTimes;
 use crate::waiting::Waiting;
 use crate::{Config, ConsumerId, Counters, Kind};
 
-/// So few entries are always allowed to wait, even when memory is tight.
+/// This many entries are always allowed to wait, even when memory is tight.
 const PARKED_MIN: u64 = 256;
 
 /// One subscription.
@@ -38,6 +40,7 @@ pub struct Dispatcher {
     pub(crate) clock_offset: i64,
     pub(crate) kind: Option<Kind>,
     pub(crate) consumers: Consumers,
+    pub(crate) failover: Failover,
     /// The hashes that an Exclusive consumer wants, in order and apart. Empty if it wants all.
     pub(crate) filter: Vec<RangeInclusive<u16>>,
     pub(crate) reader: Reader,
@@ -45,17 +48,18 @@ pub struct Dispatcher {
     pub(crate) send_times: SendTimes,
     /// Batches in flight that were skipped, with the bits of the messages that their consumer has yet to ack.
     pub(crate) skipped: FxHashMap<u64, Vec<u64>>,
+    /// How many entries in flight have been skipped since the oldest such entries were last given up.
+    pub(crate) newly_skipped: usize,
     pub(crate) waiting: Waiting,
     pub(crate) delays: Delays,
     pub(crate) chunks: Chunks,
-    /// While memory is tight: how many entries may be parked.
+    /// This is set while memory is tight. It says how many entries may be parked.
     pub(crate) parked_max: Option<u64>,
     pub(crate) unacked_limit_since: Option<u64>,
     pub(crate) counters: Counters,
-    /// For the next poll's actions.
+    /// These two go into the next poll's actions.
     pub(crate) acked: Vec<u64>,
     pub(crate) redelivered: Vec<u64>,
-    pub(crate) notices_due: bool,
 }
 
 impl Dispatcher {
@@ -63,32 +67,40 @@ impl Dispatcher {
     pub fn new(cursor: Cursor, end: u64, config: Config) -> Self {
         Self {
             reader: Reader::new(cursor.first_unacked(), &config),
+            delays: Delays::new(config.delayed_in_memory),
             config,
             cursor,
             end,
             clock_offset: 0,
             kind: None,
             consumers: Consumers::default(),
+            failover: Failover::default(),
             filter: Vec::new(),
             in_flight: InFlight::default(),
             send_times: SendTimes::default(),
             skipped: FxHashMap::default(),
+            newly_skipped: 0,
             waiting: Waiting::new(None),
-            delays: Delays::default(),
             chunks: Chunks::default(),
             parked_max: None,
             unacked_limit_since: None,
             counters: Counters::default(),
             acked: Vec::new(),
             redelivered: Vec::new(),
-            notices_due: false,
         }
     }
 
     /// Forgets the consumers, and all that was looked at.
     pub(crate) fn reset(&mut self) {
-        (self.kind, self.unacked_limit_since, self.notices_due) = (None, None, false);
-        (self.consumers, self.filter, self.in_flight, self.skipped, self.delays, self.chunks) = Default::default();
+        self.kind = None;
+        self.unacked_limit_since = None;
+        self.consumers = Consumers::default();
+        self.failover = Failover::default();
+        self.filter = Vec::new();
+        self.in_flight = InFlight::default();
+        self.skipped = FxHashMap::default();
+        self.delays.clear();
+        self.chunks = Chunks::default();
         self.waiting = Waiting::new(None);
         self.send_times = SendTimes::default();
         self.reader.rewind(self.cursor.first_unacked());
@@ -106,6 +118,7 @@ impl Dispatcher {
     pub fn set_config(&mut self, config: Config) {
         self.config = config;
         self.reader.configure(&self.config);
+        self.delays.set_loaded_max(self.config.delayed_in_memory);
         self.elect();
         self.consumers.slots().into_iter().for_each(|slot| self.refresh(slot));
     }
@@ -132,7 +145,7 @@ impl Dispatcher {
         wall.saturating_sub_signed(self.clock_offset)
     }
 
-    /// While memory is tight, the look-ahead is full as soon as more entries wait, or are delayed, than did before.
+    /// While memory is tight, the look-ahead is full as soon as more entries wait than did before.
     pub fn set_memory_tight(&mut self, tight: bool) {
         self.parked_max = tight.then(|| self.parked_max.unwrap_or(self.parked().max(PARKED_MIN)));
     }
@@ -140,14 +153,20 @@ impl Dispatcher {
     /// Answers a [`Read`](crate::Read) with rising records, perhaps fewer than it asked for. Offsets below `through`
     /// that have no record are passed over. A reply that gets no further counts as a failure.
     pub fn read_done(&mut self, tag: u64, records: &[Record], through: u64) {
-        if self.reader.take_reply(tag) {
-            self.reader.fill(records, through, self.end);
+        match self.reader.take_reply(tag) {
+            Some(Purpose::NewRecords) => self.reader.fill(records, through, self.end),
+            Some(Purpose::Delayed { from }) => {
+                let through = records.last().map_or(through, |last| through.max(last.offset + 1));
+                let got_further = self.load_delayed(from..through, records);
+                self.reader.set_failed(!got_further);
+            }
+            None => {}
         }
     }
 
     /// A [`Read`](crate::Read) failed. It is tried again after the backoff.
     pub fn read_failed(&mut self, tag: u64, now: u64) {
-        if self.reader.take_reply(tag) {
+        if self.reader.take_reply(tag).is_some() {
             self.reader.fail(now);
         }
     }
@@ -183,7 +202,7 @@ impl Dispatcher {
         self.consumers.permits.balance(&self.consumers.slot(id)?)
     }
 
-    /// Entries that were looked at and are not yet due.
+    /// Entries that were looked at and are not yet due, or are due and yet to be read again.
     pub fn delayed(&self) -> u64 {
         self.delays.len()
     }
@@ -204,9 +223,9 @@ impl Dispatcher {
         matches!(self.kind, Some(Kind::Shared | Kind::KeyShared))
     }
 
-    /// Entries that take memory without having been sent.
+    /// Counts the entries and chunked messages that take memory without having been sent. Delayed entries take none.
     fn parked(&self) -> u64 {
-        self.waiting.len() + self.delays.len() + self.chunks.incomplete()
+        self.waiting.len() + self.chunks.unassigned().max(self.chunks.incomplete())
     }
 
     /// How many more entries may wait. A look-ahead of 0 still lets a read go on until the first has to.

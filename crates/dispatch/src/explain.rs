@@ -16,6 +16,9 @@ impl Dispatcher {
         let mut consumers: Vec<ConsumerStatus> = consumers.into_values().collect();
         consumers.sort_unstable_by_key(|consumer| consumer.id);
         let read_position = self.read_position();
+        // If a read is awaited, at least one entry is due, though it may not be known which.
+        let due = self.delays.count_due(self.due_by(now)).max(self.delays.overdue_since().is_some().into());
+        let delayed = self.delays.len() - due;
         Status {
             kind: self.kind,
             consumers,
@@ -25,9 +28,9 @@ impl Dispatcher {
             permits: self.consumers.permits.total(),
             unacked: self.unacked(),
             unacked_limit_since: self.at_subscription_limit().then(|| self.unacked_limit_since.unwrap_or(now)),
-            waiting: self.waiting.len(),
-            delayed: self.delays.len(),
-            next_due: self.delays.next_due(),
+            waiting: self.waiting.len() + due,
+            delayed,
+            next_due: self.delays.next_due().filter(|_| delayed > 0),
             incomplete_messages: self.chunks.incomplete(),
             look_ahead_full: self.look_ahead_left() == 0,
             memory_tight: self.parked_max.is_some(),
@@ -38,7 +41,8 @@ impl Dispatcher {
     }
 
     fn consumer_status(&self, slot: Slot, now: u64) -> ConsumerStatus {
-        let (consumer, keys) = (&self.consumers[slot], self.waiting.keys());
+        let consumer = &self.consumers[slot];
+        let keys = self.waiting.keys();
         ConsumerStatus {
             id: consumer.id,
             name: consumer.name.clone(),
@@ -88,7 +92,9 @@ impl Dispatcher {
             }
         }
         for (draining, behind) in draining.into_iter().zip(behind) {
-            let (hash, unacked, waiting) = (draining.hash, draining.held, draining.waiting as u64);
+            let hash = draining.hash;
+            let unacked = draining.held;
+            let waiting = draining.waiting as u64;
             let owner = keys.owner(hash).map(|slot| self.consumers[*slot].id);
             if let Some(holder) = consumers.get_mut(draining.holder) {
                 holder.draining.push(DrainingHash { hash, owner, unacked, behind, waiting });

@@ -4,6 +4,7 @@
 //! to a hash map, so that the ring stays dense.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
@@ -13,7 +14,8 @@ use crate::waiting::{Entry, Weight};
 
 /// The most places that one insertion may leave empty. After a longer leap the ring starts again.
 const LEAP_MAX: u64 = 32;
-/// Above the default limit on unacked messages. Many old holes would otherwise keep eight places each.
+/// The ring's greatest length, which is above the default limit on unacked messages. Without it, many old holes would
+/// keep eight places each.
 const RING_MAX: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug)]
@@ -39,11 +41,27 @@ pub(crate) struct InFlight {
     ring: VecDeque<Option<Held>>,
     in_ring: usize,
     stragglers: FxHashMap<u64, Held>,
+    by_consumer: Option<Box<ByConsumer>>,
+}
+
+/// The offsets that each consumer has been sent, of which some may have been acked since.
+///
+/// It is built when a consumer gives back all that it has, since others tend to follow. It is dropped once keeping it
+/// up has cost as much as building it, so it does not slow steady delivery.
+#[derive(Debug)]
+struct ByConsumer {
+    offsets: FxHashMap<Slot, Vec<u64>>,
+    insertions_left: usize,
+    /// The most offsets that it will have.
+    capacity: usize,
 }
 
 impl InFlight {
     #[inline]
     pub(crate) fn insert(&mut self, offset: u64, held: Held) {
+        if self.by_consumer.is_some() {
+            self.note_consumer(offset, held.slot);
+        }
         if offset > self.base + self.ring.len() as u64 + LEAP_MAX {
             while !self.ring.is_empty() {
                 self.evict_first();
@@ -65,6 +83,40 @@ impl InFlight {
             }
             self.ring.push_back(Some(held));
             self.keep_dense();
+        }
+    }
+
+    #[cold]
+    fn note_consumer(&mut self, offset: u64, slot: Slot) {
+        self.by_consumer.take_if(|index| index.insertions_left == 0);
+        if let Some(index) = &mut self.by_consumer {
+            index.insertions_left -= 1;
+            index.offsets.entry(slot).or_default().push(offset);
+        }
+    }
+
+    /// The offsets that a consumer has, in order, and perhaps some that it had. The caller must remove all that it has.
+    pub(crate) fn take_offsets_of(&mut self, slot: Slot) -> Vec<u64> {
+        let mut index = self.by_consumer.take().unwrap_or_else(|| {
+            let mut offsets = FxHashMap::<Slot, Vec<u64>>::default();
+            self.iter().for_each(|(offset, held)| offsets.entry(held.slot).or_default().push(offset));
+            Box::new(ByConsumer { offsets, insertions_left: self.len(), capacity: 2 * self.len() })
+        });
+        let mut offsets = index.offsets.remove(&slot).unwrap_or_default();
+        offsets.sort_unstable();
+        self.by_consumer = Some(index).filter(|index| !index.offsets.is_empty());
+        offsets
+    }
+
+    fn len(&self) -> usize {
+        self.in_ring + self.stragglers.len()
+    }
+
+    /// Frees what is only needed while entries are in flight.
+    #[inline]
+    pub(crate) fn tidy(&mut self) {
+        if self.len() == 0 {
+            self.by_consumer = None;
         }
     }
 
@@ -113,21 +165,26 @@ impl InFlight {
         self.base += 1;
     }
 
-    /// In no particular order.
+    /// Gives every entry, in no particular order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, &Held)> {
         let ring = self.ring.iter().zip(self.base..).filter_map(|(held, offset)| Some((offset, held.as_ref()?)));
         ring.chain(self.stragglers.iter().map(|(offset, held)| (*offset, held)))
     }
 
-    /// The offsets that `wanted` picks, in order.
-    pub(crate) fn offsets(&self, wanted: impl Fn(u64, &Held) -> bool) -> Vec<u64> {
+    /// The offsets in `range` that are in flight, in order. A short range takes little time, however many others are.
+    pub(crate) fn offsets_in(&mut self, range: Range<u64>) -> Vec<u64> {
+        if range.end.saturating_sub(range.start) < self.len() as u64 {
+            return range.filter(|offset| self.get_mut(*offset).is_some()).collect();
+        }
         let mut offsets: Vec<u64> =
-            self.iter().filter(|(offset, held)| wanted(*offset, held)).map(|(offset, _)| offset).collect();
+            self.iter().map(|(offset, _)| offset).filter(|offset| range.contains(offset)).collect();
         offsets.sort_unstable();
         offsets
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.ring.capacity() * size_of::<Option<Held>>() + self.stragglers.capacity() * size_of::<(u64, Held)>() * 5 / 4
+        self.ring.capacity() * size_of::<Option<Held>>()
+            + self.stragglers.capacity() * size_of::<(u64, Held)>() * 5 / 4
+            + self.by_consumer.as_ref().map_or(0, |index| index.capacity * size_of::<u64>())
     }
 }

@@ -3,9 +3,10 @@
 mod acks;
 mod chunks;
 mod consumers;
-mod delays;
+mod delayed;
 mod dispatcher;
 mod explain;
+mod failover;
 mod in_flight;
 mod membership;
 mod poll;

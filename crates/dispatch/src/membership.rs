@@ -1,4 +1,4 @@
-//! Consumers come, go and give permits; Failover's choice of the active one.
+//! Consumers come, go and give permits.
 
 use std::ops::RangeInclusive;
 
@@ -25,6 +25,9 @@ impl Dispatcher {
         }
         self.kind = Some(join.kind);
         self.consumers.insert(slot, join);
+        if self.kind == Some(Kind::Failover) {
+            self.failover.insert(slot, &self.consumers[slot]);
+        }
         self.elect();
         self.reader.wake();
         Ok(())
@@ -58,6 +61,7 @@ impl Dispatcher {
     pub fn leave(&mut self, id: ConsumerId) {
         let Some(slot) = self.consumers.slot(id) else { return };
         if self.consumers.len() == 1 {
+            self.summarize_delays();
             return self.reset();
         }
         self.take_back_all(slot, false);
@@ -65,6 +69,7 @@ impl Dispatcher {
             keys.leave(&slot);
         }
         self.chunks.sending.retain(|sender| *sender != slot);
+        self.failover.remove(slot, &self.consumers[slot]);
         self.consumers.remove(slot);
         self.elect();
         self.reader.wake();
@@ -91,41 +96,6 @@ impl Dispatcher {
         self.resume_chunks(slot);
     }
 
-    /// Picks the active consumer among those of the best priority: the first to join, or for a partition, as Pulsar
-    /// does, the one at the partition's number when they are sorted by name.
-    pub(crate) fn elect(&mut self) {
-        if self.is_shared() {
-            return;
-        }
-        self.notices_due = self.kind == Some(Kind::Failover);
-        let Some((_, best)) = self.consumers.selector.iter().next() else { return };
-        let candidates = self.consumers.selector.iter().take_while(|(_, priority)| *priority == best);
-        let mut candidates: Vec<Slot> = candidates.map(|(slot, _)| *slot).collect();
-        if self.config.partition.is_some() {
-            candidates.sort_by_key(|slot| &self.consumers[*slot].name);
-        }
-        let chosen = candidates[self.config.partition.unwrap_or(0) as usize % candidates.len()];
-        let before = self.consumers.active.replace(chosen);
-        if before != Some(chosen) {
-            before.into_iter().chain([chosen]).for_each(|slot| self.refresh(slot));
-            self.reader.rewind(self.cursor.first_unacked());
-        }
-    }
-
-    /// Tells each Failover consumer where it stands, if that is news to it.
-    pub(crate) fn give_notices(&mut self, notices: &mut Vec<(ConsumerId, bool)>) {
-        if !std::mem::take(&mut self.notices_due) {
-            return;
-        }
-        for slot in self.consumers.slots() {
-            let active = self.consumers.active == Some(slot);
-            let consumer = &mut self.consumers[slot];
-            if consumer.told_active.replace(active) != Some(active) {
-                notices.push((consumer.id, active));
-            }
-        }
-    }
-
     /// Whether an Exclusive consumer's ranges, if it has any, take in this hash.
     #[inline]
     pub(crate) fn passes_filter(&self, hash: u16) -> bool {
@@ -140,7 +110,7 @@ fn invalid_ranges(error: &key_shared::JoinError<Slot>) -> JoinError {
     JoinError::Ranges(format!("Invalid hash ranges: {error}"))
 }
 
-/// The same hashes, as ranges that are in order and apart.
+/// Gives the same hashes as ranges that are in order and apart.
 fn merged(ranges: &[RangeInclusive<u16>]) -> Result<Vec<RangeInclusive<u16>>, JoinError> {
     if let Some(reversed) = ranges.iter().find(|range| range.is_empty()) {
         return Err(invalid_ranges(&key_shared::JoinError::Reversed(reversed.clone())));

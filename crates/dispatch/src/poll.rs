@@ -14,17 +14,17 @@ use crate::send_times::SentAt;
 use crate::waiting::{Entry, Weight};
 use crate::{Actions, Allowance, Delivery, Dispatcher};
 
-/// The most entries that one poll handles, so that acks and other subscriptions get their turn.
+/// The most entries that one poll handles, so that acks and other subscriptions do not wait long.
 const STEPS_MAX: u32 = 4096;
 
-/// One poll.
-pub(crate) struct Turn<'a> {
+/// The time of one poll, what it may still deliver, and where its deliveries go.
+pub(crate) struct PollState<'a> {
     pub(crate) now: u64,
     allowance: Allowance,
     deliveries: &'a mut Vec<Delivery>,
 }
 
-impl Turn<'_> {
+impl PollState<'_> {
     #[inline]
     fn is_spent(&self) -> bool {
         self.allowance.messages == 0 || self.allowance.bytes == 0
@@ -42,7 +42,8 @@ impl Dispatcher {
     /// allowance or for that bound, and should be called again.
     pub fn poll(&mut self, now: u64, allowance: Allowance, actions: &mut Actions) -> bool {
         self.give_notices(&mut actions.active);
-        let more = self.work(&mut Turn { now, allowance, deliveries: &mut actions.deliveries });
+        self.limit_skipped();
+        let more = self.work(&mut PollState { now, allowance, deliveries: &mut actions.deliveries });
         if !more {
             if self.unread().is_empty() {
                 self.expire_chunks(now);
@@ -50,6 +51,7 @@ impl Dispatcher {
             self.plan_read(now, actions);
         }
         self.waiting.tidy(&self.cursor);
+        self.in_flight.tidy();
         self.consumers.stamp_newly_blocked(now);
         self.unacked_limit_since = self.at_subscription_limit().then(|| self.unacked_limit_since.unwrap_or(now));
         self.take_changes(actions);
@@ -69,34 +71,32 @@ impl Dispatcher {
     pub fn next_deadline(&self) -> Option<u64> {
         let backoff = self.reader.backoff().filter(|_| self.wants_read()).map(|backoff| backoff.until);
         let expiry = self.chunks.next_expiry().filter(|_| self.unread().is_empty());
-        [self.delays.next_due().map(|due| self.monotonic_time(due)), backoff, expiry].into_iter().flatten().min()
+        // Entries that are due already wait for a read or for permits, and later ones wait for them.
+        let due = self.delays.next_due().filter(|_| self.delays.overdue_since().is_none());
+        [due.map(|due| self.monotonic_time(due)), backoff, expiry].into_iter().flatten().min()
     }
 
-    fn work(&mut self, turn: &mut Turn<'_>) -> bool {
+    fn work(&mut self, poll: &mut PollState<'_>) -> bool {
         // All that is due joins the waiting before any of it is sent, so that it goes in publish order.
-        let (due_by, mut steps) = (if self.config.delayed_delivery { self.wall_time(turn.now) } else { u64::MAX }, 0);
-        while let Some(entry) = self.delays.pop_due(due_by) {
-            self.waiting.push(entry);
-            steps += 1;
-            if steps == STEPS_MAX {
-                return true;
-            }
+        if self.release_due(poll.now) {
+            return true;
         }
-        while let Some(step) = self.next_step() {
-            if steps == STEPS_MAX || turn.is_spent() {
+        let mut steps = 0;
+        while let Some(step) = self.next_step(poll.now) {
+            if steps == STEPS_MAX || poll.is_spent() {
                 return true;
             }
             steps += 1;
             match step {
-                Step::Chunk(slot) => self.send_chunk(slot, turn),
+                Step::Chunk(slot) => self.send_chunk(slot, poll),
                 Step::Waiting => {
                     if let Some((slot, entry)) = self.waiting.pop(&self.cursor) {
-                        self.assign(slot, entry, turn);
+                        self.assign(slot, entry, poll);
                     }
                 }
                 Step::Record => {
                     if let Some(record) = self.reader.next_record() {
-                        self.look_at(&record, turn);
+                        self.look_at(&record, poll);
                     }
                 }
             }
@@ -105,7 +105,7 @@ impl Dispatcher {
     }
 
     #[inline]
-    fn next_step(&mut self) -> Option<Step> {
+    fn next_step(&mut self, now: u64) -> Option<Step> {
         if let Some(slot) = self.next_chunk_receiver() {
             return Some(Step::Chunk(slot));
         }
@@ -117,14 +117,14 @@ impl Dispatcher {
             return Some(Step::Waiting);
         }
         if self.look_ahead_left() == 0 {
-            self.reader.stop_at_window();
+            self.reader.stop_at_look_ahead();
         }
-        self.reader.has_records().then_some(Step::Record)
+        (self.reader.has_records() && !self.is_behind_due_entries(now)).then_some(Step::Record)
     }
 
     #[inline]
-    fn look_at(&mut self, record: &Record, turn: &mut Turn<'_>) {
-        self.expire_chunks(self.monotonic_time(record.broker_time).min(turn.now));
+    fn look_at(&mut self, record: &Record, poll: &mut PollState<'_>) {
+        self.expire_chunks(self.monotonic_time(record.broker_time).min(poll.now));
         if self.cursor.is_acked(record.offset) {
             return;
         }
@@ -135,33 +135,33 @@ impl Dispatcher {
             if self.passes_filter(entry.hash)
                 && let Some(cost) = self.cost(entry)
             {
-                self.send_times.note(entry.offset, turn.now, self.cursor.first_unacked());
-                self.send(slot, entry.offset, entry.item.size(), cost, turn);
+                self.send_times.note(entry.offset, poll.now, self.cursor.first_unacked());
+                self.send(slot, entry.offset, entry.item.size(), cost, poll);
             }
         } else if let Some(chunk) = record.chunk.filter(|chunk| chunk.count > 1) {
-            self.look_at_chunk(record, chunk, turn);
+            self.look_at_chunk(record, chunk, poll);
         } else {
-            self.route(entry, record.deliver_at, turn);
+            self.route(entry, record.deliver_at, poll);
         }
     }
 
     /// Sends a new entry of a Shared or Key_Shared subscription, or parks it.
     #[inline]
-    pub(crate) fn route(&mut self, entry: Entry, deliver_at: u64, turn: &mut Turn<'_>) {
-        if deliver_at > self.wall_time(turn.now) && self.config.delayed_delivery {
-            self.delays.insert(deliver_at, entry);
+    pub(crate) fn route(&mut self, entry: Entry, deliver_at: u64, poll: &mut PollState<'_>) {
+        if deliver_at > self.due_by(poll.now) {
+            self.delay(entry, deliver_at);
         } else if let Some(keys) = self.waiting.keys_mut() {
             if let Some(&slot) = keys.offer(entry) {
-                self.assign(Some(slot), entry, turn);
+                self.assign(Some(slot), entry, poll);
             }
         } else {
-            self.assign(None, entry, turn);
+            self.assign(None, entry, poll);
         }
     }
 
     /// Gives an entry to its key's consumer, or else to the next in turn.
     #[inline]
-    fn assign(&mut self, slot: Option<Slot>, entry: Entry, turn: &mut Turn<'_>) {
+    fn assign(&mut self, slot: Option<Slot>, entry: Entry, poll: &mut PollState<'_>) {
         let Some(cost) = self.cost(entry) else { return self.waiting.release(entry.hash) };
         let Some(slot) = slot.or_else(|| self.consumers.selector.select(|_| true).copied()) else {
             return self.waiting.push(entry);
@@ -170,11 +170,11 @@ impl Dispatcher {
             return self.assign_chunks(slot, first);
         }
         let held =
-            Held { slot, unacked: cost.get(), hash: entry.hash, weight: entry.item, sent: SentAt::new(turn.now) };
+            Held { slot, unacked: cost.get(), hash: entry.hash, weight: entry.item, sent: SentAt::new(poll.now) };
         self.in_flight.insert(entry.offset, held);
         self.consumers[slot].held += 1;
         self.add_unacked(slot, cost.get());
-        self.send(slot, entry.offset, entry.item.size(), cost, turn);
+        self.send(slot, entry.offset, entry.item.size(), cost, poll);
     }
 
     /// What it costs to send an entry. One with no unacked message left is acked instead.
@@ -191,14 +191,16 @@ impl Dispatcher {
 
     /// The only place where a delivery is made, and the only one where permits are spent.
     #[inline]
-    pub(crate) fn send(&mut self, slot: Slot, offset: u64, size: u32, cost: Cost, turn: &mut Turn<'_>) {
+    pub(crate) fn send(&mut self, slot: Slot, offset: u64, size: u32, cost: Cost, poll: &mut PollState<'_>) {
         if self.consumers.permits.debit(&slot, cost).is_none_or(|balance| balance <= 0) {
             self.refresh(slot);
         }
-        let (consumer, cost, redeliveries) = (self.consumers[slot].id, cost.get(), self.cursor.redeliveries(offset));
-        turn.deliveries.push(Delivery { consumer, offset, size, cost, redeliveries });
-        turn.allowance.messages = turn.allowance.messages.saturating_sub(cost.into());
-        turn.allowance.bytes = turn.allowance.bytes.saturating_sub(size.into());
+        let consumer = self.consumers[slot].id;
+        let cost = cost.get();
+        let redeliveries = self.cursor.redeliveries(offset);
+        poll.deliveries.push(Delivery { consumer, offset, size, cost, redeliveries });
+        poll.allowance.messages = poll.allowance.messages.saturating_sub(cost.into());
+        poll.allowance.bytes = poll.allowance.bytes.saturating_sub(size.into());
         self.counters.messages += u64::from(cost);
         self.counters.bytes += u64::from(size);
         self.reader.note_dispatch();
@@ -211,15 +213,17 @@ impl Dispatcher {
     }
 
     pub(crate) fn wants_read(&self) -> bool {
-        self.can_send() && !self.unread().is_empty()
+        self.can_send() && (!self.unread().is_empty() || self.delays.wanted().is_some())
     }
 
     fn plan_read(&mut self, now: u64, actions: &mut Actions) {
         let left = self.look_ahead_left();
-        let wanted = self.wants_read().then(|| (self.unread(), self.consumers.permits.available().min(left)));
-        if let Some(read) = self.reader.plan(now, left == 0, wanted) {
+        let unread = self.can_send().then(|| self.unread()).filter(|unread| !unread.is_empty());
+        let new = unread.map(|unread| (unread, self.consumers.permits.available().min(left)));
+        let delayed = self.delays.wanted().filter(|_| self.can_send());
+        if let Some(read) = self.reader.plan(now, left == 0, new, delayed) {
             self.counters.reads += 1;
-            self.counters.backoffs += u64::from(self.reader.is_paced());
+            self.counters.backoffs += u64::from(left == 0 || self.reader.has_failed());
             actions.read = Some(read);
         }
     }

@@ -1,6 +1,7 @@
 //! How far the index has been read, the records that are yet to be looked at, and when to read more.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use entry::Record;
 use read_backoff::ReadBackoff;
@@ -8,8 +9,17 @@ use read_backoff::ReadBackoff;
 use crate::{Backoff, Config, Read};
 
 /// The size of a read past the look-ahead, and the least of any other. Larger ones make many more ack holes.
-const READ_MIN: u64 = 32;
+pub(crate) const READ_MIN: u64 = 32;
 const READ_MAX: u64 = 2048;
+
+/// What a read is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// It reads on from the read position.
+    NewRecords,
+    /// It reads delayed entries again, since some are due.
+    Delayed { from: u64 },
+}
 
 #[derive(Debug)]
 pub(crate) struct Reader {
@@ -19,12 +29,13 @@ pub(crate) struct Reader {
     /// Where `position` goes once `records` is used up.
     through: u64,
     last_tag: u64,
+    last_purpose: Purpose,
     outstanding: bool,
-    /// Twice the last read, as long as consumers keep up: few permits must not mean small reads over a long stretch
-    /// of entries that are not theirs to take.
+    /// This is twice the last read, as long as consumers keep up. Few permits must not mean small reads over a long
+    /// run of entries that are not theirs to take.
     stride: u64,
-    /// The last read was a small one past the look-ahead, so all of it is looked at.
-    past_window: bool,
+    /// The last read of new records was a small one past the look-ahead, so all of it is looked at.
+    past_look_ahead: bool,
     failed: bool,
     pace: Pace,
 }
@@ -50,13 +61,15 @@ impl Pace {
         if std::mem::take(&mut self.dispatched) {
             self.backoff.reset();
         }
-        (self.begun, self.doubled) = (true, self.backoff.delay().is_some());
+        self.begun = true;
+        self.doubled = self.backoff.delay().is_some();
         self.backoff.back_off(now);
     }
 
     fn end(&mut self) {
         self.backoff.reset();
-        (self.begun, self.doubled) = (false, false);
+        self.begun = false;
+        self.doubled = false;
     }
 }
 
@@ -68,9 +81,10 @@ impl Reader {
             records: VecDeque::new(),
             through: position,
             last_tag: 0,
+            last_purpose: Purpose::NewRecords,
             outstanding: false,
             stride: 0,
-            past_window: false,
+            past_look_ahead: false,
             failed: false,
             pace: Pace { backoff, begun: false, doubled: false, dispatched: false },
         }
@@ -82,18 +96,22 @@ impl Reader {
 
     /// Starts again from `position`. The reply to an outstanding read will be ignored.
     pub(crate) fn rewind(&mut self, position: u64) {
-        (self.position, self.outstanding, self.failed) = (position, false, false);
+        self.position = position;
+        self.outstanding = false;
+        self.failed = false;
         self.drop_records();
         self.pace.end();
     }
 
     fn drop_records(&mut self) {
-        (self.records, self.through, self.stride) = (VecDeque::new(), self.position, 0);
+        self.records = VecDeque::new();
+        self.through = self.position;
+        self.stride = 0;
     }
 
-    /// The look-ahead is full: an ordinary read stops here.
-    pub(crate) fn stop_at_window(&mut self) {
-        if !self.past_window {
+    /// Drops the rest of an ordinary read, because the look-ahead is full.
+    pub(crate) fn stop_at_look_ahead(&mut self) {
+        if !self.past_look_ahead {
             self.drop_records();
         }
     }
@@ -103,9 +121,16 @@ impl Reader {
         self.position
     }
 
-    /// Whether the outstanding read had to wait.
-    pub(crate) fn is_paced(&self) -> bool {
-        self.past_window || self.failed
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failed
+    }
+
+    pub(crate) fn set_failed(&mut self, failed: bool) {
+        self.failed = failed;
+    }
+
+    pub(crate) fn peek(&self) -> Option<&Record> {
+        self.records.front()
     }
 
     #[inline]
@@ -130,7 +155,7 @@ impl Reader {
         self.pace.dispatched = true;
     }
 
-    /// No consumer can take more.
+    /// Notes that no consumer can take more, so the next read is small again.
     pub(crate) fn note_stall(&mut self) {
         self.stride = 0;
     }
@@ -143,9 +168,16 @@ impl Reader {
         }
     }
 
-    /// Starts a read if one is allowed now. `wanted` is the unread range, and how many of it consumers could take.
-    pub(crate) fn plan(&mut self, now: u64, full: bool, wanted: Option<(std::ops::Range<u64>, u64)>) -> Option<Read> {
-        if self.outstanding || self.has_records() {
+    /// Starts a read if one is allowed now. `new` has the unread offsets, and how many of them consumers could take.
+    /// `delayed` has the offsets to read again. If both are wanted they are read in turn, so neither holds the other up.
+    pub(crate) fn plan(
+        &mut self,
+        now: u64,
+        full: bool,
+        new: Option<(Range<u64>, u64)>,
+        delayed: Option<Range<u64>>,
+    ) -> Option<Read> {
+        if self.outstanding || (self.has_records() && delayed.is_none()) {
             return None;
         }
         if full || self.failed {
@@ -153,16 +185,34 @@ impl Reader {
         } else {
             self.pace.end();
         }
-        let (unread, demand) = wanted.filter(|_| self.pace.backoff.is_ready(now))?;
-        let count = if full { READ_MIN } else { demand.max(self.stride).clamp(READ_MIN, READ_MAX) };
-        (self.position, self.outstanding, self.past_window, self.pace.begun) = (unread.start, true, full, false);
+        if !self.pace.backoff.is_ready(now) {
+            return None;
+        }
+        let is_next = !self.has_records() && (delayed.is_none() || self.last_purpose != Purpose::NewRecords);
+        let offsets = if let Some((unread, demand)) = new.filter(|_| is_next) {
+            let count = if full { READ_MIN } else { demand.max(self.stride).clamp(READ_MIN, READ_MAX) };
+            self.position = unread.start;
+            self.past_look_ahead = full;
+            self.last_purpose = Purpose::NewRecords;
+            unread.start..unread.end.min(unread.start + count)
+        } else {
+            let offsets = delayed?;
+            self.last_purpose = Purpose::Delayed { from: offsets.start };
+            offsets
+        };
+        self.outstanding = true;
+        self.pace.begun = false;
         self.last_tag += 1;
-        Some(Read { tag: self.last_tag, from: unread.start, count: count.min(unread.end - unread.start) as usize })
+        Some(Read { tag: self.last_tag, from: offsets.start, count: (offsets.end - offsets.start) as usize })
     }
 
-    /// Ends the outstanding read, if it has this tag.
-    pub(crate) fn take_reply(&mut self, tag: u64) -> bool {
-        tag == self.last_tag && std::mem::take(&mut self.outstanding)
+    pub(crate) fn awaits_new_records(&self, tag: u64) -> bool {
+        self.outstanding && tag == self.last_tag && self.last_purpose == Purpose::NewRecords
+    }
+
+    /// Ends the outstanding read if it has this tag, and says what it was for.
+    pub(crate) fn take_reply(&mut self, tag: u64) -> Option<Purpose> {
+        (tag == self.last_tag && std::mem::take(&mut self.outstanding)).then_some(self.last_purpose)
     }
 
     /// A reply that gets us no further counts as a failure, so that reads cannot spin.
@@ -190,7 +240,8 @@ impl Reader {
 
     /// The wait that stands before the next read.
     pub(crate) fn backoff(&self) -> Option<Backoff> {
-        let (delay, until) = (self.pace.backoff.delay()?, self.pace.backoff.deadline()?);
+        let delay = self.pace.backoff.delay()?;
+        let until = self.pace.backoff.deadline()?;
         self.pace.begun.then_some(Backoff { delay, until, read_failed: self.failed })
     }
 

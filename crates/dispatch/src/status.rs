@@ -12,7 +12,7 @@ use crate::{ConsumerId, Kind};
 pub struct Status {
     /// `None` while there is no consumer.
     pub kind: Option<Kind>,
-    /// By rising id.
+    /// The consumers, in order of id.
     pub consumers: Vec<ConsumerStatus>,
     /// The consumer that an Exclusive or Failover subscription sends to.
     pub active: Option<ConsumerId>,
@@ -28,7 +28,7 @@ pub struct Status {
     pub unacked_limit_since: Option<u64>,
     /// Entries that were looked at, or came back, and wait for a consumer. Delayed ones are not among them.
     pub waiting: u64,
-    /// Entries that were looked at and are not yet due.
+    /// Entries that were looked at and are not yet due. While consumers are behind, some that are due may be counted too.
     pub delayed: u64,
     /// When the first of them is due.
     pub next_due: Option<u64>,
@@ -40,7 +40,7 @@ pub struct Status {
     pub memory_tight: bool,
     /// The wait that holds back a read, if there is one.
     pub backoff: Option<Backoff>,
-    /// Set for Key_Shared.
+    /// The state of the keys, in a Key_Shared subscription.
     pub keys: Option<KeyStatus>,
     /// Totals since the dispatcher was made.
     pub counters: Counters,
@@ -54,9 +54,9 @@ pub struct ConsumerStatus {
     pub id: ConsumerId,
     /// Its name.
     pub name: String,
-    /// Lower is better.
+    /// Its priority level. A lower one is served first.
     pub priority: i32,
-    /// Negative after a batch has overdrawn it.
+    /// Its permits, which are negative after a batch has overdrawn them.
     pub permits: i64,
     /// Messages that it was sent and has not acked.
     pub unacked: u64,

@@ -49,16 +49,19 @@ impl fmt::Display for Kind {
 pub struct Config {
     /// A Shared or Key_Shared consumer with this many unacked messages is sent no more. 0 is no limit.
     pub unacked_per_consumer_max: u32,
-    /// The same for all consumers together.
+    /// No consumer is sent more while they have this many unacked messages between them. 0 is no limit.
     pub unacked_per_subscription_max: u32,
     /// How many entries may wait in a Key_Shared subscription before its reads slow down.
     pub look_ahead: u64,
     /// The wait before a read past the look-ahead, or after a failed one.
     pub backoff_initial: Duration,
-    /// What that wait doubles up to while nothing is dispatched.
+    /// That wait doubles while nothing is dispatched, up to this length.
     pub backoff_max: Duration,
     /// Whether Shared and Key_Shared subscriptions keep an entry back until its delivery time.
     pub delayed_delivery: bool,
+    /// How many delayed entries may be kept in memory, besides three for each 2,048. The others are read again when
+    /// they are due.
+    pub delayed_in_memory: usize,
     /// Which partition the topic is, if it is one. Failover spreads the active consumers by it.
     pub partition: Option<u32>,
 }
@@ -72,6 +75,7 @@ impl Default for Config {
             backoff_initial: Duration::from_millis(100),
             backoff_max: Duration::from_secs(5),
             delayed_delivery: true,
+            delayed_in_memory: 256,
             partition: None,
         }
     }
@@ -87,7 +91,7 @@ pub struct Join {
     pub kind: Kind,
     /// Its name, which orders Failover consumers.
     pub name: String,
-    /// Lower is better. It counts in Shared and Failover.
+    /// Its priority level. A lower one is served first. It counts in Shared and Failover.
     pub priority: i32,
     /// Key_Shared: the hashes that it asks for, or `None` for an equal share. Exclusive: the only hashes that it is
     /// sent, as for a reader with a key hash range; the other entries are passed over, and stay unacked.
@@ -97,7 +101,7 @@ pub struct Join {
 }
 
 impl Join {
-    /// At priority 0, with an equal share of the hashes, in order.
+    /// Describes a consumer of priority 0 that takes an equal share of the hashes, and wants its keys in order.
     pub fn new(id: ConsumerId, kind: Kind, name: impl Into<String>) -> Self {
         Self { id, kind, name: name.into(), priority: 0, sticky: None, out_of_order: false }
     }
@@ -118,7 +122,7 @@ pub enum JoinError {
     OtherKind {
         /// The subscription's type.
         active: Kind,
-        /// The consumer's.
+        /// The type that the consumer asked for.
         asked: Kind,
     },
     /// The connected consumers have another Key_Shared policy.
@@ -143,13 +147,13 @@ impl JoinError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Delivery {
-    /// Who gets it.
+    /// The consumer that gets it.
     pub consumer: ConsumerId,
     /// The entry.
     pub offset: u64,
     /// Its length in bytes, or 2^28 - 1 if it is longer.
     pub size: u32,
-    /// Its messages, less those that are acked.
+    /// The number of its messages that are not acked.
     pub cost: u32,
     /// How often a consumer has asked for it again.
     pub redeliveries: u32,
@@ -171,9 +175,9 @@ impl Delivery {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Read {
-    /// To be given back with the reply.
+    /// The reply must carry this tag.
     pub tag: u64,
-    /// The first offset.
+    /// The first offset. It lies before the read position if delayed entries are being read again.
     pub from: u64,
     /// The most records that are wanted: at least one, and none past the end.
     pub count: usize,
@@ -183,9 +187,9 @@ pub struct Read {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Actions {
-    /// To be sent, in this order.
+    /// The entries to send, in this order.
     pub deliveries: Vec<Delivery>,
-    /// To be answered by `read_done` or `read_failed`.
+    /// A read to answer by `read_done` or `read_failed`.
     pub read: Option<Read>,
     /// Failover consumers to tell whether they are active.
     pub active: Vec<(ConsumerId, bool)>,
@@ -198,9 +202,9 @@ pub struct Actions {
 /// How much one poll may deliver. The last delivery may overdraw it, and if either is zero nothing is delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allowance {
-    /// Counted by [`Delivery::cost`].
+    /// The messages, as [`Delivery::cost`] counts them.
     pub messages: u64,
-    /// Counted by [`Delivery::size`].
+    /// The bytes, as [`Delivery::size`] counts them.
     pub bytes: u64,
 }
 

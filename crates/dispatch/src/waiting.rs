@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
 
 use cursor::Cursor;
 use entry::Record;
@@ -9,14 +10,15 @@ use key_shared::{KeyShared, Policy};
 
 use crate::consumers::Slot;
 
-/// An entry's size, in 28 bits, and its number of messages less one, in 20.
+/// Packs an entry's size into 28 bits, and its number of messages minus one into 20.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Weight([u16; 3]);
 
 impl Weight {
     #[inline]
     pub(crate) fn of(record: &Record) -> Self {
-        let (size, more) = (record.size.min((1 << 28) - 1), record.messages.clamp(1, 1 << 20) - 1);
+        let size = record.size.min((1 << 28) - 1);
+        let more = record.messages.clamp(1, 1 << 20) - 1;
         Self([size as u16, more as u16, (size >> 16 | more >> 16 << 12) as u16])
     }
 
@@ -40,8 +42,8 @@ enum Queue {
     Keyed(Box<Keys>),
 }
 
-/// An entry that is acked while it waits is hard to find, so it is only counted, and dropped when its turn comes or when
-/// there are many like it.
+/// An entry that is acked while it waits is hard to find, so it is only counted. It is dropped when it reaches the
+/// front, or when there are many like it.
 #[derive(Debug)]
 pub(crate) struct Waiting {
     queue: Queue,
@@ -141,13 +143,29 @@ impl Waiting {
         }
     }
 
-    /// Follows a cumulative ack.
-    pub(crate) fn forget_acked(&mut self, cursor: &Cursor) {
+    /// Drops the entries below `offset`, but for those that `keep` picks. Call it before `cursor` acks them.
+    pub(crate) fn remove_before(&mut self, offset: u64, cursor: &Cursor, keep: impl Fn(u64) -> bool) {
+        let mut kept = Vec::new();
+        let mut removed = |entry: Entry| {
+            if keep(entry.offset) {
+                kept.push(entry);
+            } else if self.acked > 0 && cursor.is_acked(entry.offset) {
+                self.acked -= 1;
+            }
+        };
         match &mut self.queue {
-            Queue::Keyed(keys) if self.acked == 0 => keys.remove_before(cursor.first_unacked()),
-            Queue::Any(heap) if heap.peek().is_none_or(|next| next.0.0 >= cursor.first_unacked()) => {}
-            _ => self.sweep(cursor),
+            Queue::Keyed(keys) => keys.remove_before_with(offset, removed),
+            Queue::Any(heap) => {
+                while let Some(next) = heap.peek_mut().filter(|next| next.0.0 < offset) {
+                    let Reverse((offset, item)) = PeekMut::pop(next);
+                    removed(Entry { offset, hash: 0, item });
+                }
+                if heap.len() < heap.capacity() / 4 {
+                    heap.shrink_to(8);
+                }
+            }
         }
+        kept.into_iter().for_each(|entry| self.push(entry));
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {

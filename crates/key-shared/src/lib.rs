@@ -75,9 +75,9 @@ pub enum JoinError<Id> {
     /// Another consumer owns part of a range.
     #[error("another consumer owns part of the hash range [{}, {}]", .range.start(), .range.end())]
     Taken {
-        /// What was asked for.
+        /// The range that was asked for.
         range: RangeInclusive<u16>,
-        /// Who is in the way.
+        /// The consumer that owns part of it.
         owner: Id,
     },
 }

@@ -67,7 +67,7 @@ enum Place {
 }
 
 impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
-    /// No consumers, and nothing waiting.
+    /// Makes a router that has no consumers and no waiting entries.
     pub fn new(policy: Policy) -> Self {
         Self {
             policy,
@@ -347,7 +347,7 @@ impl<Id: Clone + Eq + Hash, T: Copy> KeyShared<Id, T> {
         self.waiting = self.queues().map(retain).sum();
     }
 
-    /// What it was made with.
+    /// The policy that it was made with.
     pub fn policy(&self) -> Policy {
         self.policy
     }

@@ -65,7 +65,7 @@ impl<Id> Default for Permits<Id> {
 }
 
 impl<Id: Eq + Hash> Permits<Id> {
-    /// No consumers. Allocates nothing.
+    /// Starts with no consumers, and allocates nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -81,20 +81,20 @@ impl<Id: Eq + Hash> Permits<Id> {
         }
     }
 
-    /// Removes a consumer, with its credit or debt. Returns its last balance, or `None` for a stranger.
+    /// Removes a consumer, with its credit or debt. Returns its last balance, or `None` for a non-member.
     pub fn leave(&mut self, id: &Id) -> Option<i64> {
         let last = self.balances.remove(id)?;
         self.sums.set(&mut { last }, 0);
         Some(last)
     }
 
-    /// Gives a consumer more credit, which first pays off its debt. Returns its new balance, or `None` for a stranger.
+    /// Gives a consumer more credit, which first pays off its debt. Returns its new balance, or `None` for a non-member.
     #[inline]
     pub fn grant(&mut self, id: &Id, permits: u32) -> Option<i64> {
         self.adjust(id, i64::from(permits))
     }
 
-    /// Charges one delivery to a consumer and to the total. Returns its new balance, or `None` for a stranger.
+    /// Charges one delivery to a consumer and to the total. Returns its new balance, or `None` for a non-member.
     ///
     /// A batch cannot be split, so the balance may go below zero.
     #[inline]
@@ -108,7 +108,7 @@ impl<Id: Eq + Hash> Permits<Id> {
         Some(self.sums.set(balance, *balance + change))
     }
 
-    /// A consumer's balance, which is negative while it is overdrawn, or `None` for a stranger.
+    /// A consumer's balance, which is negative while it is overdrawn, or `None` for a non-member.
     #[inline]
     pub fn balance(&self, id: &Id) -> Option<i64> {
         self.balances.get(id).copied()

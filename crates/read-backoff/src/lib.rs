@@ -44,7 +44,7 @@ pub struct ReadBackoff<T = u64> {
     since: Option<T>,
 }
 
-/// From 100 ms to 5 s.
+/// The default delays double from 100 ms to 5 s.
 impl<T: Time> Default for ReadBackoff<T> {
     fn default() -> Self {
         Self::new(Duration::from_millis(100), Duration::from_secs(5))

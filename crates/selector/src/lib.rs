@@ -18,11 +18,11 @@ use crate::awake::Awake;
 /// from a peer.
 #[derive(Clone, Debug)]
 pub struct Selector<Id, Priority = i32> {
-    /// Best priority first, and in order of joining within a priority.
+    /// The members are sorted by priority, and by when they joined within a priority.
     members: Vec<Id>,
     /// Says which of `members` have been removed. They stay in place, parked, until they are the majority.
     removed: Vec<bool>,
-    /// Runs of `members`, none empty, that cover it in order.
+    /// The groups cover `members` in order, and none is empty.
     groups: Vec<Group<Priority>>,
     positions: FxHashMap<Id, usize>,
     awake: Awake,
@@ -62,7 +62,7 @@ impl<Id, Priority> Default for Selector<Id, Priority> {
 }
 
 impl<Id: Clone + Eq + Hash, Priority: Ord> Selector<Id, Priority> {
-    /// No consumers. Allocates nothing.
+    /// Starts with no consumers, and allocates nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -81,9 +81,9 @@ impl<Id: Clone + Eq + Hash, Priority: Ord> Selector<Id, Priority> {
         let position = self.groups[group].end;
         self.groups[group].end += 1;
         for worse in &mut self.groups[group + 1..] {
-            worse.start = worse.start + 1;
-            worse.end = worse.end + 1;
-            worse.turn = worse.turn + 1;
+            worse.start += 1;
+            worse.end += 1;
+            worse.turn += 1;
         }
         self.members.insert(position, id);
         self.removed.insert(position, false);

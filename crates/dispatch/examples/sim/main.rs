@@ -6,6 +6,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant, SystemTime};
 
 use clap::Parser;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
 use world::{Dice, Tally, World};
 
 /// Simulates subscriptions of all four types. A failure prints the seed that replays it.
@@ -19,21 +21,18 @@ struct Arguments {
     seed: Option<u64>,
 }
 
-/// SplitMix64. It is written out so that a seed means the same run for ever.
-struct Seeded(u64);
+/// The generator is a named one, so that a seed means the same run on every machine.
+struct Seeded(Xoshiro256PlusPlus);
 
 impl Dice for Seeded {
     fn below(&mut self, limit: u64) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ mixed >> 31) % limit
+        self.0.random_range(0..limit)
     }
 }
 
 /// Runs one seed. If it fails, the panic has said why, and the error says how to replay it.
 fn run(seed: u64, trace: bool) -> Result<Tally, String> {
-    std::panic::catch_unwind(|| World::new(Seeded(seed), trace).run(400))
+    std::panic::catch_unwind(|| World::new(Seeded(Xoshiro256PlusPlus::seed_from_u64(seed)), trace).run(400))
         .map_err(|_| format!("seed {seed} failed; replay it with: cargo xtask sim --seed {seed}"))
 }
 
@@ -42,7 +41,9 @@ fn main() -> ExitCode {
     let replay = seed.is_some() && seconds.is_none();
     let limit = Duration::from_secs(if replay { 0 } else { seconds.unwrap_or(10) });
     let first = seed.unwrap_or_else(|| SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
-    let (start, mut runs, mut total) = (Instant::now(), 0, Tally::new());
+    let start = Instant::now();
+    let mut runs = 0;
+    let mut total = Tally::new();
     while runs == 0 || start.elapsed() < limit {
         match run(first.wrapping_add(runs), replay) {
             Ok(tally) => tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count),
@@ -70,6 +71,8 @@ fn the_quick_set_keeps_every_guarantee_and_reaches_the_hard_cases() {
         "deliveries of delayed entries",
         "deliveries of partly acked batches",
         "orphan chunks",
+        "reads answered from summaries",
+        "reads of delayed entries",
         "reads past the look-ahead",
         "stale replies",
         "waits for a draining hash",

@@ -7,7 +7,8 @@ use crate::rig::{HIGH, LOW, Rig};
 /// A healthy consumer, and a stalled one with a backlog of its keys.
 fn stalled(look_ahead: u64) -> (Rig, ConsumerId, ConsumerId) {
     let mut rig = Rig::with(|config| config.look_ahead = look_ahead);
-    let (healthy, stalled) = (rig.add_sticky(0..=LOW, 1000), rig.add_sticky(HIGH..=HIGH, 0));
+    let healthy = rig.add_sticky(0..=LOW, 1000);
+    let stalled = rig.add_sticky(HIGH..=HIGH, 0);
     rig.publish([HIGH; 1000]);
     (rig, healthy, stalled)
 }

@@ -10,7 +10,8 @@ const BOTH: [Kind; 2] = [Kind::Shared, Kind::KeyShared];
 #[test]
 fn interleaved_messages_go_to_one_consumer_each_a_permit_at_a_time() {
     let mut rig = Rig::new();
-    let (a, b) = (rig.add(Kind::Shared, 1), rig.add(Kind::Shared, 10));
+    let a = rig.add(Kind::Shared, 1);
+    let b = rig.add(Kind::Shared, 10);
     rig.publish_chunks(&[(1, 0), (2, 0), (1, 1), (2, 1), (2, 2), (1, 2)]);
     assert_eq!((rig.take(a), rig.take(b)), (vec![0], vec![1, 3, 4]));
     rig.flow(a, 5);

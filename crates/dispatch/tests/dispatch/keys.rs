@@ -73,7 +73,8 @@ fn a_skipped_batch_frees_its_key_when_its_last_index_is_acked() {
 #[test]
 fn a_stalled_consumer_holds_up_nobody_and_then_gets_its_own_in_order() {
     let mut rig = Rig::with(|config| config.unacked_per_consumer_max = 0);
-    let (healthy, stalled) = (rig.add_sticky(0..=LOW, 60_000), rig.add_sticky(HIGH..=HIGH, 0));
+    let healthy = rig.add_sticky(0..=LOW, 60_000);
+    let stalled = rig.add_sticky(HIGH..=HIGH, 0);
     rig.publish((0..100_000).map(|number| [LOW, HIGH][number % 2]));
     assert!(rig.take(healthy).into_iter().eq((0..100_000).step_by(2)));
     assert_eq!((rig.settle().consumers[1].waiting, rig.next_deadline()), (50_000, None));
@@ -97,7 +98,8 @@ fn a_refusal_names_its_cause_and_leaves_no_trace() {
     let mut rig = Rig::new();
     let refusal = |rig: &mut Rig, sticky, out_of_order| {
         let mut join = Join::new(ConsumerId(9), Kind::KeyShared, "late");
-        (join.sticky, join.out_of_order) = (sticky, out_of_order);
+        join.sticky = sticky;
+        join.out_of_order = out_of_order;
         let error = rig.join(join).unwrap_err();
         format!("{} {error}", error.is_assignment())
     };

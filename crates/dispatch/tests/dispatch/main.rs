@@ -4,6 +4,7 @@ mod backoff;
 mod chunks;
 mod delays;
 mod keys;
+mod limits;
 mod permits;
 mod rig;
 mod single;

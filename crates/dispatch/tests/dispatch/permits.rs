@@ -39,7 +39,8 @@ fn a_partly_acked_batch_costs_only_the_rest_in_key_shared() {
 #[test]
 fn one_consumers_debt_takes_nothing_from_another() {
     let mut rig = Rig::new();
-    let (overdrawn, other) = (rig.add(Kind::Shared, 1), rig.add(Kind::Shared, 0));
+    let overdrawn = rig.add(Kind::Shared, 1);
+    let other = rig.add(Kind::Shared, 0);
     rig.publish_with(|record| record.messages = 1000);
     rig.publish([LOW; 5]);
     assert_eq!(rig.take(overdrawn), [0]);
@@ -57,7 +58,8 @@ fn the_largest_entries_keep_their_size_and_cost_while_they_wait() {
     assert_eq!(rig.settle().waiting, 3);
     rig.set_config({
         let mut unlimited = dispatch::Config::default();
-        (unlimited.unacked_per_consumer_max, unlimited.unacked_per_subscription_max) = (0, 0);
+        unlimited.unacked_per_consumer_max = 0;
+        unlimited.unacked_per_subscription_max = 0;
         unlimited
     });
     rig.flow(late, u32::MAX);
@@ -97,7 +99,8 @@ fn a_consumer_at_its_unacked_limit_waits_for_its_next_ack() {
 #[test]
 fn the_subscriptions_limit_counts_all_consumers() {
     let mut rig = Rig::with(|config| config.unacked_per_subscription_max = 3);
-    let (a, b) = (rig.add(Kind::Shared, 100), rig.add(Kind::Shared, 100));
+    let a = rig.add(Kind::Shared, 100);
+    let b = rig.add(Kind::Shared, 100);
     rig.publish([LOW; 9]);
     assert_eq!((rig.take(a), rig.take(b), rig.settle().unacked_limit_since), (vec![0, 2], vec![1], Some(START)));
     rig.skip_before(2);

@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut, RangeInclusive};
 
 use cursor::Cursor;
+use delays::Summaries;
 use dispatch::{Actions, Allowance, Config, ConsumerId, Dispatcher, Join, Kind, Read, Status};
 use entry::{Chunk, Record};
 
@@ -13,6 +14,8 @@ pub(crate) const HIGH: u16 = 60_000;
 pub(crate) struct Rig {
     dispatcher: Dispatcher,
     log: Vec<Record>,
+    /// What the topic knows of its delayed entries, if a test has it know anything.
+    pub(crate) summaries: Summaries,
     last_id: u64,
     pub(crate) now: u64,
     /// All actions so far, less the deliveries that were taken.
@@ -43,8 +46,18 @@ impl Rig {
     pub(crate) fn with(configure: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config::default();
         configure(&mut config);
-        let (dispatcher, actions) = (Dispatcher::new(Cursor::new(0), 0, config), Actions::default());
-        Self { dispatcher, log: Vec::new(), last_id: 0, now: START, actions, reads: Vec::new(), reads_fail: false }
+        let dispatcher = Dispatcher::new(Cursor::new(0), 0, config);
+        let actions = Actions::default();
+        Self {
+            dispatcher,
+            log: Vec::new(),
+            summaries: Summaries::default(),
+            last_id: 0,
+            now: START,
+            actions,
+            reads: Vec::new(),
+            reads_fail: false,
+        }
     }
 
     pub(crate) fn add(&mut self, kind: Kind, permits: u32) -> ConsumerId {
@@ -97,6 +110,9 @@ impl Rig {
                 }
                 return self.status(self.now);
             };
+            if self.dispatcher.read_from_summaries(read.tag, self.now, &self.summaries) {
+                continue;
+            }
             self.reads.push(read);
             if self.reads_fail {
                 self.dispatcher.read_failed(read.tag, self.now);

@@ -24,7 +24,8 @@ fn the_first_consumer_sets_the_type_until_the_last_leaves() {
 #[test]
 fn failover_tells_each_consumer_and_hands_over_what_is_unacked() {
     let mut rig = Rig::new();
-    let (first, second) = (rig.add(Kind::Failover, 10), rig.add(Kind::Failover, 10));
+    let first = rig.add(Kind::Failover, 10);
+    let second = rig.add(Kind::Failover, 10);
     rig.publish([LOW; 4]);
     assert_eq!(rig.take(first), [0, 1, 2, 3]);
     rig.ack(0);
@@ -60,7 +61,8 @@ fn an_exclusive_consumer_with_ranges_gets_only_those_hashes() {
 
 #[test]
 fn missing_offsets_are_passed_over_and_a_reply_from_before_a_seek_is_dropped() {
-    let (mut rig, mut actions) = (Rig::new(), Actions::default());
+    let mut rig = Rig::new();
+    let mut actions = Actions::default();
     rig.set_end(10);
     let mut read = |rig: &mut Rig| {
         rig.poll(START, Allowance::UNLIMITED, &mut actions);

@@ -44,7 +44,7 @@ impl<D: Dice> World<D> {
 
         for (id, active) in actions.active {
             let told = self.clients.get_mut(&id).expect("a notice is for a member").told_active.replace(active);
-            assert_ne!(told, Some(active), "a notice is news");
+            assert_ne!(told, Some(active), "a notice tells of a change");
         }
         let status = self.dispatcher.status(self.now);
         actions.read.into_iter().for_each(|read| self.check_read(read, &status));
@@ -111,8 +111,10 @@ impl<D: Dice> World<D> {
 
     fn check_delivery(&mut self, delivery: Delivery) {
         let Delivery { consumer, offset, .. } = delivery;
-        let (record, number) = (*self.log.record(offset), self.log.number(offset));
-        let (cost, redeliveries) = (self.cost(offset), self.stored.redeliveries(offset));
+        let record = *self.log.record(offset);
+        let number = self.log.number(offset);
+        let cost = self.cost(offset);
+        let redeliveries = self.stored.redeliveries(offset);
         assert_eq!(
             (delivery.size, delivery.cost, delivery.redeliveries),
             (record.size, cost, redeliveries),
@@ -168,29 +170,42 @@ impl<D: Dice> World<D> {
 
     /// A Shared or Key_Shared subscription has given `message` to `consumer`.
     fn check_choice(&self, consumer: ConsumerId, message: &Message) {
-        let (offset, hash) = (message.head.offset, message.head.key_hash);
+        let offset = message.head.offset;
+        let hash = message.head.key_hash;
         assert!(self.is_open(consumer), "{offset} is past a limit on unacked messages");
         assert!(self.is_due(message), "{offset} is early");
         let rival = |other: &&Message| self.is_due(other) && (self.kind == Kind::Shared || other.head.key_hash == hash);
-        let earlier = self.unsent(self.place(message).expect("only a whole message takes a key")).find(rival);
+        let unsent = self.unsent(self.place(message).expect("only a whole message takes a key"));
+        let earlier = unsent.filter(rival).find(|other| !self.may_overtake(message, other));
         assert_eq!(earlier.map(|other| other.head.offset), None, "{offset} has overtaken another message");
         if self.kind == Kind::KeyShared {
             assert_eq!(Some(consumer), self.owner(hash), "{offset} goes to its key's owner");
             assert!(!self.is_draining(hash), "two consumers hold the key of {offset}");
         } else {
-            let turn = |id: &ConsumerId| {
+            let rank = |id: &ConsumerId| {
                 let priority = self.clients[id].priority;
                 (priority, self.served.get(&priority) >= Some(id), *id)
             };
-            let next = self.clients.keys().copied().filter(|id| self.is_open(*id)).min_by_key(turn);
+            let next = self.clients.keys().copied().filter(|id| self.is_open(*id)).min_by_key(rank);
             assert_eq!(Some(consumer), next, "{offset} goes to the best priority, in turn");
         }
+    }
+
+    /// Whether `message` may go before an earlier one that is due, but may be waiting to be read again.
+    fn may_overtake(&self, message: &Message, earlier: &Message) -> bool {
+        let due = |message: &Message| message.head.deliver_at.max(message.head.broker_time);
+        self.pages_delays()
+            && earlier.head.deliver_at > 0
+            && (self.kind == Kind::Shared || earlier.head.deliver_at > due(message))
     }
 
     fn check_read(&mut self, read: Read, status: &Status) {
         assert_eq!(self.live_tag.replace(read.tag), None, "one read at a time");
         assert!(read.count > 0 && read.from + read.count as u64 <= self.log.end(), "{read:?} is out of range");
-        if status.look_ahead_full {
+        if read.from < status.read_position {
+            assert!(self.pages_delays(), "{read:?} asks for what is in memory");
+            self.count("reads of delayed entries");
+        } else if status.look_ahead_full {
             assert!(read.count <= 32, "{read:?} is too large for a read past the look-ahead");
             self.count("reads past the look-ahead");
         }
@@ -222,7 +237,8 @@ impl<D: Dice> World<D> {
 
     /// After a poll that has no more to do.
     pub(super) fn check_nothing_is_stuck(&mut self) {
-        let (status, deadline) = (self.dispatcher.status(self.now), self.dispatcher.next_deadline());
+        let status = self.dispatcher.status(self.now);
+        let deadline = self.dispatcher.next_deadline();
         let open: Vec<ConsumerId> = self.clients.keys().copied().filter(|id| self.is_open(*id)).collect();
         assert!(deadline.is_none_or(|deadline| deadline > self.now), "a deadline in the past would spin");
         if !open.is_empty() && status.unread > 0 && self.live_tag.is_none() {
@@ -240,15 +256,25 @@ impl<D: Dice> World<D> {
     }
 
     fn check_what_waits(&mut self, status: &Status, open: &[ConsumerId], deadline: Option<u64>) {
-        let (mut waiting, mut delayed, mut draining) = (0, 0, false);
+        let mut waiting = 0;
+        let mut delayed = 0;
+        let mut draining = false;
+        // Delayed entries may wait for a read, which is made only when a consumer could take one.
+        let may_await_read =
+            self.pages_delays() && (open.is_empty() || self.live_tag.is_some() || status.backoff.is_some());
         for message in self.unsent(status.read_position) {
-            let (offset, hash) = (message.head.offset, message.head.key_hash);
+            let offset = message.head.offset;
+            let hash = message.head.key_hash;
             if !self.is_due(message) {
-                assert!(deadline.is_some_and(|deadline| deadline <= message.head.deliver_at), "{offset} would be late");
+                let is_timed = deadline.is_some_and(|deadline| deadline <= message.head.deliver_at);
+                assert!(is_timed || may_await_read, "{offset} would be late");
                 delayed += 1;
                 continue;
             }
             waiting += 1;
+            if may_await_read && message.head.deliver_at > 0 {
+                continue;
+            }
             if self.kind == Kind::Shared {
                 assert!(open.is_empty(), "{offset} could be sent, but waits");
             } else if self.owner(hash).is_some_and(|owner| open.contains(&owner)) {
@@ -261,8 +287,16 @@ impl<D: Dice> World<D> {
         let doomed =
             |offset: &u64| self.log.message(*offset).is_doomed(&self.stored, self.now) || self.cost(*offset) == 0;
         let slack = looked_at.filter(|offset| !self.stored.is_acked(*offset)).filter(doomed).count() as u64;
-        assert!((waiting..=waiting + slack).contains(&status.waiting), "{waiting} wait, not {}", status.waiting);
-        assert!((delayed..=delayed + slack).contains(&status.delayed), "{delayed} are delayed, not {}", status.delayed);
+        let parked = status.waiting + status.delayed;
+        assert!((waiting + delayed..=waiting + delayed + slack).contains(&parked), "{parked} wait or are delayed");
+        if !may_await_read {
+            assert!((waiting..=waiting + slack).contains(&status.waiting), "{waiting} wait, not {}", status.waiting);
+            assert!(
+                (delayed..=delayed + slack).contains(&status.delayed),
+                "{delayed} are delayed, not {}",
+                status.delayed
+            );
+        }
 
         for (number, holding) in &self.held {
             let next = self.log.messages[*number].offsets.get(holding.sent);
@@ -278,12 +312,14 @@ impl<D: Dice> World<D> {
     /// After `changed` has joined or left: shares are equal, and hashes moved only to it or from it.
     pub(super) fn check_assignment(&mut self, changed: ConsumerId) {
         let size = |ranges: &[RangeInclusive<u16>]| ranges.iter().map(ExactSizeIterator::len).sum::<usize>();
-        let (status, members) = (self.dispatcher.status(self.now), self.clients.len());
+        let status = self.dispatcher.status(self.now);
+        let members = self.clients.len();
         let Some(keys) = status.keys else { return };
         let joined = self.clients.contains_key(&changed);
         assert_eq!(size(&keys.unowned) + status.consumers.iter().map(|one| size(&one.ranges)).sum::<usize>(), 1 << 16);
         for (consumer, client) in status.consumers.into_iter().zip(self.clients.values_mut()) {
-            let (before, after) = (size(&client.ranges), size(&consumer.ranges));
+            let before = size(&client.ranges);
+            let after = size(&consumer.ranges);
             let kept: usize = client.ranges.iter().flat_map(|a| consumer.ranges.iter().map(|b| overlap(a, b))).sum();
             if self.sticky {
                 assert_eq!((kept, after), (before, before), "sticky ranges stay as they were asked for");

@@ -6,14 +6,18 @@ use cursor::Cursor;
 use dispatch::{Allowance, ConsumerId, Dispatcher, Join, Kind};
 use entry::Record;
 
-use super::log::{Message, PATIENCE_MS};
+use super::log::{CHUNK_WAIT_MS, Message};
 use super::{Client, Dice, World, any_config};
 
 impl<D: Dice> World<D> {
     pub(super) fn any_event(&mut self) {
         self.count("events");
         let ids: Vec<ConsumerId> = self.clients.keys().copied().chain([ConsumerId(0)]).collect();
-        let (id, offset) = (self.dice.pick(&ids[..self.clients.len().max(1)]), self.any_offset());
+        let id = self.dice.pick(&ids[..self.clients.len().max(1)]);
+        let offset = self.any_offset();
+        if self.dice.one_in(10) {
+            self.store_summaries();
+        }
         match self.dice.below(200) {
             0..40 => self.publish(),
             40..70 => {
@@ -49,7 +53,9 @@ impl<D: Dice> World<D> {
             195 => {
                 // What has been let through while delays were off is not called back.
                 let delays = self.config.delayed_delivery;
+                let delayed_in_memory = self.config.delayed_in_memory;
                 self.config = any_config(&mut self.dice);
+                self.config.delayed_in_memory = delayed_in_memory;
                 self.config.delayed_delivery &= delays;
                 self.say(format_args!("{:?}", self.config));
                 self.dispatcher.set_config(self.config.clone());
@@ -58,8 +64,17 @@ impl<D: Dice> World<D> {
             196 => self.dispatcher.set_memory_tight(self.dice.one_in(2)),
             197 if self.dice.one_in(2) => self.seek(),
             198 if self.dice.one_in(2) => self.restart(),
-            199 if self.dice.one_in(2) => self.now += PATIENCE_MS,
+            199 if self.dice.one_in(2) => self.now += CHUNK_WAIT_MS,
             _ => {}
+        }
+    }
+
+    fn store_summaries(&mut self) {
+        for (page, bytes) in self.dispatcher.summarize_delays().take_changes() {
+            match bytes {
+                Some(bytes) => self.summaries.insert(page, bytes),
+                None => self.summaries.remove(&page),
+            };
         }
     }
 
@@ -101,9 +116,11 @@ impl<D: Dice> World<D> {
 
     pub(super) fn join(&mut self, ranges: Vec<RangeInclusive<u16>>) {
         self.last_id += 1;
-        let (id, name) = (ConsumerId(self.last_id), self.dice.below(10).to_string());
+        let id = ConsumerId(self.last_id);
+        let name = self.dice.below(10).to_string();
         let mut join = Join::new(id, self.kind, &name);
-        (join.priority, join.out_of_order) = (self.dice.pick(&[0, 0, 0, 1, 5]), self.out_of_order);
+        join.priority = self.dice.pick(&[0, 0, 0, 1, 5]);
+        join.out_of_order = self.out_of_order;
         join.sticky = self.sticky.then(|| ranges.clone());
         self.say(format_args!("{join:?}"));
 
@@ -145,11 +162,17 @@ impl<D: Dice> World<D> {
     }
 
     fn rewind(&mut self) {
-        (self.sent_until, self.live_tag, self.read_failed) = (0, None, false);
+        self.sent_until = 0;
+        self.live_tag = None;
+        self.read_failed = false;
     }
 
     fn forget_clients(&mut self) {
-        (self.clients, self.held, self.served, self.active, self.counts_due) = Default::default();
+        self.clients.clear();
+        self.held.clear();
+        self.served.clear();
+        self.active = None;
+        self.counts_due.clear();
         self.rewind();
     }
 
@@ -168,6 +191,9 @@ impl<D: Dice> World<D> {
         let mut bytes = Vec::new();
         self.stored.encode(&mut bytes);
         self.dispatcher = Dispatcher::new(Cursor::decode(&bytes).unwrap(), self.log.end(), self.config.clone());
+        for (page, bytes) in &self.summaries {
+            assert!(self.dispatcher.summarize_delays().restore(*page, bytes));
+        }
         self.reads.clear();
         self.forget_clients();
     }
@@ -175,6 +201,12 @@ impl<D: Dice> World<D> {
     /// Storage replies: in full, in part, with nothing, or with an error. It may have trimmed what is acked.
     pub(super) fn answer(&mut self, index: usize) {
         let read = self.reads.remove(index);
+        if self.pages_delays() && self.dispatcher.read_from_summaries(read.tag, self.now, &Default::default()) {
+            self.say(format_args!("reply to {read:?} from summaries"));
+            assert_eq!(self.live_tag.take(), Some(read.tag));
+            self.read_failed = false;
+            return self.count("reads answered from summaries");
+        }
         let count = if self.dice.one_in(5) { self.dice.below(read.count as u64) } else { read.count as u64 };
         let fails = self.dice.one_in(15);
         self.say(format_args!("reply to {read:?}: {count} records, failing: {fails}"));
@@ -221,9 +253,9 @@ impl<D: Dice> World<D> {
         self.say(format_args!("ack {offset}, by an operator: {by_operator}"));
         let outstanding = self.is_outstanding(offset);
         let expected = exists && !self.dispatcher.cursor().is_acked(offset);
-        let news = if by_operator { self.dispatcher.skip(offset) } else { self.dispatcher.ack(offset) };
-        assert_eq!(news, expected, "an ack is news once");
-        if news {
+        let newly_acked = if by_operator { self.dispatcher.skip(offset) } else { self.dispatcher.ack(offset) };
+        assert_eq!(newly_acked, expected, "an ack counts once");
+        if newly_acked {
             self.stored.ack(offset);
         }
         if exists {
@@ -233,6 +265,11 @@ impl<D: Dice> World<D> {
 
     fn ack_before(&mut self, offset: u64, by_operator: bool) {
         let offset = offset.min(self.log.end());
+        // As in `ack`, a message that lost a chunk unseen would be put together from its twin's.
+        let mut unseen = self.dispatcher.read_position()..offset;
+        if self.is_shared() && !by_operator && unseen.any(|offset| self.log.message(offset).has_twin) {
+            return;
+        }
         self.say(format_args!("ack before {offset}, by an operator: {by_operator}"));
         let idle = by_operator && offset <= self.dispatcher.cursor().first_unacked();
         let covered: Vec<_> = (self.log.first()..offset).map(|offset| (offset, self.is_outstanding(offset))).collect();
@@ -252,7 +289,8 @@ impl<D: Dice> World<D> {
 
     /// What the ack of an entry means for the client that has its message.
     fn let_go(&mut self, offset: u64, by_operator: bool, outstanding: bool) {
-        let (number, message) = (self.log.number(offset), self.log.message(offset));
+        let number = self.log.number(offset);
+        let message = self.log.message(offset);
         let Some(holding) = self.held.get_mut(&number) else { return };
         let index = message.offsets.partition_point(|other| *other < offset);
         if index >= holding.sent && !outstanding {

@@ -1,4 +1,4 @@
-//! A topic and its clients, as plainly as can be, around one dispatcher. It knows only the dispatcher's public API.
+//! A plain model of a topic and its clients, around one dispatcher. It knows only the dispatcher's public API.
 
 mod checks;
 mod events;
@@ -61,6 +61,8 @@ pub(crate) struct World<D> {
     log: Log,
     /// Changed only as a topic changes the cursor in storage.
     stored: Cursor,
+    /// The stored pages of the subscription's summaries, which may be stale.
+    summaries: BTreeMap<u64, Vec<u8>>,
     clients: BTreeMap<ConsumerId, Client>,
     last_id: u64,
     /// Shared and Key_Shared, by the message's number in the log.
@@ -81,9 +83,11 @@ pub(crate) struct World<D> {
 
 impl<D: Dice> World<D> {
     pub(crate) fn new(mut dice: D, trace: bool) -> Self {
-        // Some runs cross the offset 2^32.
-        let log = Log::new(dice.pick(&[0, 0, (1 << 32) - 40]), &mut dice);
-        let (stored, config) = (Cursor::new(log.first()), any_config(&mut dice));
+        // Some runs cross the end of a stretch of delayed entries, and some the offset 2^32.
+        let log = Log::new(dice.pick(&[0, 2048 - 3, (1 << 32) - 40]), &mut dice);
+        let stored = Cursor::new(log.first());
+        let mut config = any_config(&mut dice);
+        config.delayed_in_memory = dice.pick(&[usize::MAX, usize::MAX, 0, 4]);
         let mut world = Self {
             dispatcher: Dispatcher::new(stored.clone(), log.end(), config.clone()),
             dice,
@@ -95,6 +99,7 @@ impl<D: Dice> World<D> {
             out_of_order: false,
             log,
             stored,
+            summaries: BTreeMap::new(),
             clients: BTreeMap::new(),
             last_id: 0,
             held: BTreeMap::new(),
@@ -132,13 +137,19 @@ impl<D: Dice> World<D> {
     fn choose_kind(&mut self) {
         use Kind::{Exclusive, Failover, KeyShared, Shared};
         self.kind = self.dice.pick(&[KeyShared, KeyShared, KeyShared, KeyShared, Shared, Shared, Exclusive, Failover]);
-        (self.sticky, self.out_of_order) = (self.dice.one_in(4) && self.kind == KeyShared, self.dice.one_in(5));
+        self.sticky = self.dice.one_in(4) && self.kind == KeyShared;
+        self.out_of_order = self.dice.one_in(5);
         self.say(format_args!("{}, sticky: {}, out of order: {}", self.kind, self.sticky, self.out_of_order));
         self.say(format_args!("{:?}", self.config));
     }
 
     fn is_shared(&self) -> bool {
         matches!(self.kind, Kind::Shared | Kind::KeyShared)
+    }
+
+    /// Whether delayed entries may be left in the log, so that they need a read when they are due.
+    fn pages_delays(&self) -> bool {
+        self.config.delayed_in_memory < usize::MAX
     }
 
     fn say(&self, what: std::fmt::Arguments<'_>) {
@@ -152,7 +163,8 @@ impl<D: Dice> World<D> {
     }
 
     fn poll(&mut self, allowance: Allowance) -> bool {
-        let (before, mut actions) = (self.dispatcher.cursor().clone(), Actions::default());
+        let before = self.dispatcher.cursor().clone();
+        let mut actions = Actions::default();
         let more = self.dispatcher.poll(self.now, allowance, &mut actions);
         self.say(format_args!("  poll: {actions:?}"));
         self.check_actions(&before, allowance, actions);
