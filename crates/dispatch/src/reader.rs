@@ -203,7 +203,9 @@ impl Reader {
         self.outstanding = true;
         self.pace.begun = false;
         self.last_tag += 1;
-        Some(Read { tag: self.last_tag, from: offsets.start, count: (offsets.end - offsets.start) as usize })
+        let count = (offsets.end - offsets.start) as usize;
+        let is_repeat = self.last_purpose != Purpose::NewRecords;
+        Some(Read { tag: self.last_tag, from: offsets.start, count, is_repeat })
     }
 
     pub(crate) fn awaits_new_records(&self, tag: u64) -> bool {

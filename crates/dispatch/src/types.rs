@@ -177,10 +177,13 @@ impl Delivery {
 pub struct Read {
     /// The reply must carry this tag.
     pub tag: u64,
-    /// The first offset. It lies before the read position if delayed entries are being read again.
+    /// The first offset.
     pub from: u64,
     /// The most records that are wanted: at least one, and none past the end.
     pub count: usize,
+    /// Whether it reads delayed entries again. Those records are not kept, so a shorter reply saves no memory, and
+    /// only leads to more reads.
+    pub is_repeat: bool,
 }
 
 /// What the caller must do. A poll adds to it, and the caller drains it.

@@ -53,6 +53,14 @@ impl<H: Host> Expiries<H> {
     ) -> Option<Ended<H>> {
         let oldest = subscriptions.first_unacked(expiry.subscriptions.iter().copied()).unwrap_or(u64::MAX);
         expiry.range = expiry.range.start.max(oldest)..expiry.range.end.min(context.end());
+        // A stretch in which every entry would be spared need not be read.
+        let all_spared = |offset| subscriptions.summaries().first_due(offset).filter(|due| *due >= expiry.due_before);
+        while !expiry.range.is_empty()
+            && let Some(due) = all_spared(expiry.range.start)
+        {
+            expiry.spared_due.include(due);
+            expiry.range.start = (expiry.range.start + 1).next_multiple_of(delays::STRETCH);
+        }
         if expiry.range.is_empty() {
             return Some((expiry, Ok(())));
         }

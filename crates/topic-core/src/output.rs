@@ -94,6 +94,8 @@ pub struct IndexRead {
     pub from: u64,
     /// The most records that are wanted.
     pub count: usize,
+    /// Whether it reads delayed entries again. Those records are not kept, so it is not shortened when memory is tight.
+    pub is_repeat: bool,
     /// Whether to read the compacted copy rather than the log.
     pub from_copy: bool,
     pub(crate) tag: u64,

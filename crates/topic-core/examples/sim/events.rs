@@ -194,12 +194,23 @@ impl World {
                 self.producers.remove(&id);
                 self.request(Request::DetachProducer(ProducerId(id)), Asked::Nothing);
             }
+            Some(id) if self.has_shared_consumer() && self.chance(0.01) => {
+                // These are more delayed entries than a subscription keeps in memory.
+                let mut records = [0; 200].map(|_| self.random_record());
+                records.iter_mut().for_each(|record| record.deliver_at = self.now.wall + self.pick(&[3000, 9000]));
+                self.publish(id, records.map(Some));
+                self.consumers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.flow(id, 200));
+            }
             Some(id) => {
                 let count = self.random.random_range(1..5);
                 let records: Vec<_> = (0..count).map(|_| self.chance(0.99).then(|| self.random_record())).collect();
                 self.publish(id, records);
             }
         }
+    }
+
+    fn has_shared_consumer(&self) -> bool {
+        self.consumers.values().any(|client| matches!(client.borrow().kind, Kind::Shared | Kind::KeyShared))
     }
 
     fn random_record(&mut self) -> Record {

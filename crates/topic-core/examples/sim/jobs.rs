@@ -45,6 +45,8 @@ fn records<'a>(entries: impl IntoIterator<Item = &'a Entry>, count: usize) -> Ve
 impl World {
     pub(crate) fn start_job(&mut self, job: Job) {
         self.note(format_args!("  job {job:?}"));
+        self.count("reads of the index", matches!(job, Job::Index(_) | Job::Scan { .. }).into());
+        self.count("reads of delayed entries", matches!(&job, Job::Index(read) if read.is_repeat).into());
         let current = &self.core.log().current;
         self.jobs.push(Running { job, copy: current.copy.clone(), first: current.first });
     }

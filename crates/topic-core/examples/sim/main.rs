@@ -73,8 +73,17 @@ fn main() {
 #[test]
 fn a_topic_keeps_its_invariants_whatever_happens() {
     let counts = run(&Options { steps: 100_000, seed: 0, trace: false });
-    for name in ["receipts", "duplicates", "deliveries", "crashes", "compactions", "failed reads", "trims", "expiries"]
-    {
+    for name in [
+        "receipts",
+        "duplicates",
+        "deliveries",
+        "crashes",
+        "compactions",
+        "failed reads",
+        "trims",
+        "expiries",
+        "reads of delayed entries",
+    ] {
         assert!(counts.get(name).is_some_and(|count| *count > 10), "too few {name}: {counts:?}");
     }
 }

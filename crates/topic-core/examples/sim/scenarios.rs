@@ -112,6 +112,30 @@ fn a_delayed_message_comes_within_a_second_of_the_clock_being_set_past_it() {
 }
 
 #[test]
+fn delayed_messages_are_not_read_until_they_are_due_even_after_a_crash_and_under_a_ttl() {
+    let mut world = World::with_policies(|policies| policies.message_ttl = Some(Duration::from_secs(60)));
+    world.create("s");
+    let producer = world.then(|world| world.attach_producer("p", |_| {}));
+    let mut record = Record::new(0);
+    record.deliver_at = world.now.wall + HOUR;
+    world.then(|world| world.publish(producer, [Some(record); 2048]));
+    world.wait(2000);
+    world.then(|world| world.restart(false));
+    let consumer = world.consume("s", Kind::Shared, 3);
+    world.wait(120_000);
+    assert_eq!((world.counts.get("reads of the index"), world.held(consumer)), (None, vec![]));
+    world.now.wall += HOUR - 122_000;
+    world.wait(1000);
+    assert_eq!(world.held(consumer), [0, 1, 2]);
+
+    // The stored summaries go with their entries.
+    let has_summaries = |world: &World| world.core.log().current.values.keys().any(|key| key.starts_with("delays/"));
+    assert!(has_summaries(&world));
+    world.wait(HOUR);
+    assert_eq!((world.backlog("s"), has_summaries(&world)), (0, false));
+}
+
+#[test]
 fn a_reader_that_stops_frees_the_log_after_five_minutes_and_one_that_moves_loses_nothing() {
     for moves in [false, true] {
         let mut world = World::new(0);

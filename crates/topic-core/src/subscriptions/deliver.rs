@@ -1,5 +1,6 @@
 //! Polling a subscription's dispatcher, and handing what it decides to the consumers' sinks.
 
+use delays::Summaries;
 use dispatch::{Actions, Allowance, ConsumerId, Delivery};
 
 use super::outgoing::{Outcome, Outgoing};
@@ -25,6 +26,8 @@ pub(super) struct Shared {
     pub(super) sent: Traffic,
     /// Scratch space for polls.
     pub(super) actions: Actions,
+    /// Says which stretches of the log have nothing but delayed entries.
+    pub(super) summaries: Summaries,
 }
 
 impl<H: Host> Subscription<H> {
@@ -76,7 +79,7 @@ impl<H: Host> Subscription<H> {
             let spent = self.queue(shared);
             left.messages = left.messages.saturating_sub(spent.messages);
             left.bytes = left.bytes.saturating_sub(spent.bytes);
-            if shared.actions.read.take().is_some_and(|read| self.read_index(context, tail, read)) {
+            if shared.actions.read.take().is_some_and(|read| self.read_index(context, tail, &shared.summaries, read)) {
                 continue;
             }
             if !is_unfinished {

@@ -8,12 +8,14 @@ mod outgoing;
 mod progress;
 mod reads;
 mod subscription;
+mod summaries;
 mod view;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use cursor::Cursor;
+use delays::Summaries;
 use dispatch::{Actions, ConsumerId};
 use entry::Record;
 use rustc_hash::FxHashMap;
@@ -62,7 +64,12 @@ impl<H: Host> Subscriptions<H> {
             by_consumer: FxHashMap::default(),
             next_id: 0,
             awake: Vec::new(),
-            shared: Shared { rate, sent: Traffic::default(), actions: Actions::default() },
+            shared: Shared {
+                rate,
+                sent: Traffic::default(),
+                actions: Actions::default(),
+                summaries: Summaries::default(),
+            },
             subscribe_rates: SubscribeRates::default(),
             memory_bytes: 0,
             generation: 0,
@@ -83,6 +90,7 @@ impl<H: Host> Subscriptions<H> {
             }
         }
         subscriptions.catch_up_with_start(context);
+        subscriptions.recover_summaries(context, &recovered);
         subscriptions
     }
 
@@ -95,7 +103,7 @@ impl<H: Host> Subscriptions<H> {
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.memory_bytes
+        self.memory_bytes + self.shared.summaries.memory_bytes()
     }
 
     pub(crate) fn sent(&self) -> &Traffic {
@@ -278,13 +286,14 @@ impl<H: Host> Subscriptions<H> {
     }
 
     fn remove(&mut self, context: &mut Context<H>, id: SubscriptionId) {
-        let Some(subscription) = self.by_id.remove(&id) else { return };
+        let Some(mut subscription) = self.by_id.remove(&id) else { return };
         assert!(subscription.consumers.is_empty(), "a subscription's consumers are disconnected before it goes");
         self.by_name.remove(&subscription.name);
         self.memory_bytes -= subscription.counted_bytes;
         self.changed_at = self.changed_at.max(subscription.changed_at);
         if let Some(stored) = subscription.progress.stored() {
             context.log.delete_cursor(stored);
+            subscription.delete_summaries(&mut context.log);
             if subscription.reads_compacted {
                 context.log.set_value(&format!("{READS_COMPACTED_PREFIX}{}", subscription.name), None);
             }

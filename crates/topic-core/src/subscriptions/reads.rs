@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use delays::Summaries;
 use dispatch::{Kind, Read};
 use entry::{Record, Run};
 
@@ -119,23 +120,31 @@ impl<H: Host> Subscription<H> {
         failed_since.or(self.reads.payloads_since.map(|since| since + SHARED_WAIT_MILLIS))
     }
 
-    /// Starts the read that the dispatcher asks for. True if the tail has answered it already.
-    pub(super) fn read_index(&mut self, context: &mut Context<H>, tail: &Tail, read: Read) -> bool {
-        let Read { tag, from, .. } = read;
-        let count = read.count.min(context.pressure.read_records());
+    /// Starts the read that the dispatcher asks for. True if summaries or the tail have answered it already.
+    pub(super) fn read_index(
+        &mut self,
+        context: &mut Context<H>,
+        tail: &Tail,
+        summaries: &Summaries,
+        read: Read,
+    ) -> bool {
+        let Read { tag, from, is_repeat, .. } = read;
+        let count = if is_repeat { read.count } else { read.count.min(context.pressure.read_records()) };
         let horizon = self.horizon(context);
         let from_copy = from < horizon;
         self.reads.gaps.forget_from(from);
         let dispatcher = self.progress.events();
+        let is_passed_over = dispatcher.read_from_summaries(tag, context.time(), summaries);
         let answer = |records: &[Record]| dispatcher.read_done(tag, records, from + records.len() as u64);
-        if !from_copy && tail.with_records(from, count, answer) {
+        if is_passed_over || (!from_copy && tail.with_records(from, count, answer)) {
             self.reads.index = None;
             self.reads.index_failure = None;
             return true;
         }
         self.reads.index = Some((tag, context.time()));
         let end = if from_copy { horizon } else { context.end() };
-        context.start_job(Job::Index(IndexRead { subscription: self.id, from, count, from_copy, tag, end, horizon }));
+        let read = IndexRead { subscription: self.id, from, count, is_repeat, from_copy, tag, end, horizon };
+        context.start_job(Job::Index(read));
         false
     }
 
@@ -153,6 +162,10 @@ impl<H: Host> Subscription<H> {
                 let through = records.last().map_or(read.end, |last| last.offset + 1);
                 self.reads.index_failure = None;
                 self.progress.events().read_done(read.tag, &records, through);
+                if self.progress.dispatcher().delayed() > 0 {
+                    // Upkeep summarizes the delayed entries that were read.
+                    context.schedule_upkeep();
+                }
                 for gap in self.reads.gaps.add(read.from..through, &records) {
                     self.skip(context, gap);
                 }

@@ -111,6 +111,9 @@ impl<H: Host> TopicCore<H> {
         if !self.is_closing
             && let Some(run) = self.producers.publish(&mut self.context, entries, sends, batch)
         {
+            if self.context.is_persistent {
+                self.subscriptions.observe_delays(run.records());
+            }
             self.tail.push(run, self.context.time());
         }
         self.context.schedule_upkeep();
@@ -227,6 +230,7 @@ impl<H: Host> TopicCore<H> {
 
     /// Stops taking messages and requests, and stops delivering. Acks are still taken, until [`Self::finish`].
     pub fn begin_close(&mut self) {
+        self.subscriptions.store_summaries(&mut self.context);
         self.is_closing = true;
     }
 

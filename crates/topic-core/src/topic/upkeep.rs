@@ -17,6 +17,7 @@ impl<H: Host> TopicCore<H> {
         if !self.tail.is_empty() {
             context.schedule_upkeep();
         }
+        self.subscriptions.store_summaries(context);
         self.subscriptions.clean_up(context);
         self.producers.forget_departed(context);
         self.aging.follow(&self.subscriptions);

@@ -202,7 +202,7 @@ impl<D: Dice> World<D> {
     fn check_read(&mut self, read: Read, status: &Status) {
         assert_eq!(self.live_tag.replace(read.tag), None, "one read at a time");
         assert!(read.count > 0 && read.from + read.count as u64 <= self.log.end(), "{read:?} is out of range");
-        if read.from < status.read_position {
+        if read.is_repeat {
             assert!(self.pages_delays(), "{read:?} asks for what is in memory");
             self.count("reads of delayed entries");
         } else if status.look_ahead_full {
