@@ -281,7 +281,7 @@ fn holder_words(consumer: &ConsumerWhy) -> Option<String> {
             let ago = span((held.since + held.age_ms).saturating_sub(time));
             format!("Its last ack was at {} ({ago} ago)", clock::text(time))
         }
-        None => "It has no last ack: it has never acked".into(),
+        None => "It has never acked".into(),
     };
     Some(format!(
         "Consumer {name:?} at {address} has held message {}{key} unacked for {}. {last_ack}.",
