@@ -85,7 +85,7 @@ def test_a_message_dated_next_year_does_not_mislead_a_seek_by_time(broker, conne
 @pytest.mark.parametrize("order", [[0, 0, 1, 2], [0, 1, 1, 2], [0, 1, 0, 1, 2], [0, 1, "unload", 0, 1, 2]])
 def test_chunks_that_are_sent_again_make_one_whole_message(broker, client, connect, namespace, topic, kind, order):
     broker.admin("POST", f"{namespace}/deduplication", True)
-    broker.admin("PUT", f"{topic}/subscription/s")
+    consumer = client.subscribe(topic, "s", consumer_type=getattr(pulsar.ConsumerType, kind))
     producer, parts = connect().producer(topic, "p"), [b"aaa", b"bbb", b"ccc"]
     for index in order:
         if index == "unload":
@@ -95,7 +95,6 @@ def test_chunks_that_are_sent_again_make_one_whole_message(broker, client, conne
         producer.sequence = 0
         producer.send(parts[index], metadata={9: 9, 26: "p-0", 27: 3, 28: 9, 29: index}, send={7: True})
     producer.send(b"next")
-    consumer = client.subscribe(topic, "s", consumer_type=getattr(pulsar.ConsumerType, kind))
     assert [consumer.receive(10_000).data() for _ in range(2)] == [b"aaabbbccc", b"next"]
 
 
