@@ -7,7 +7,7 @@ import pulsar
 import pytest
 from harness import Broker, eventually
 from test_features import backlog, compact
-from wire import EXCLUSIVE, FAILOVER, SEEK, Connection, numbers
+from wire import ACK, CLOSE_CONSUMER, EXCLUSIVE, FAILOVER, SEEK, Connection, frame, numbers
 
 READ_COMPACTED = {11: True}
 SURVIVORS = list(range(10, 20))
@@ -63,6 +63,26 @@ def test_a_plain_standby_that_becomes_active_leaves_no_backlog(broker, connect, 
     assert backlog(broker, topic) == 7
     first.close()
     eventually(lambda: backlog(broker, topic) == 0)
+
+
+def test_acks_that_come_together_with_a_close_leave_no_backlog(broker, connect, topic):
+    connect().producer(topic).send_all(range(20), key=lambda n: f"k{n // 4}")
+    compact(broker, topic)
+    consumer = table(connect, topic)
+    ack = {1: consumer.id, 2: 0, 3: [{1: each.id[0], 2: each.id[1]} for each in consumer.take(5)]}
+    consumer.connection.write(frame(ACK, ack) + frame(CLOSE_CONSUMER, {1: consumer.id, 2: 999}))
+    eventually(lambda: backlog(broker, topic) == 0)
+
+
+def test_a_plain_standby_does_not_keep_a_seek_out_of_the_copy(connect, topic, ids):
+    for _ in range(4):
+        active = table(connect, topic, permits=0, kind=FAILOVER)
+        for _ in range(3):
+            connect().subscribe(topic, FAILOVER)
+        active.connection.call(SEEK, {1: active.id, 2: 999, 4: 0})
+        again = table(connect, topic)
+        assert numbers(again.take(10)) == SURVIVORS
+        again.close()
 
 
 def test_what_compaction_takes_from_a_slow_consumers_queue_stays_acked_after_a_restart(broker, connect, topic):

@@ -4,6 +4,7 @@ import glob
 import signal
 import time
 import uuid
+from functools import partial
 
 import pulsar
 import pytest
@@ -85,11 +86,14 @@ def test_a_message_dated_next_year_does_not_mislead_a_seek_by_time(broker, conne
 @pytest.mark.parametrize("order", [[0, 0, 1, 2], [0, 1, 1, 2], [0, 1, 0, 1, 2], [0, 1, "unload", 0, 1, 2]])
 def test_chunks_that_are_sent_again_make_one_whole_message(broker, client, connect, namespace, topic, kind, order):
     broker.admin("POST", f"{namespace}/deduplication", True)
-    consumer = client.subscribe(topic, "s", consumer_type=getattr(pulsar.ConsumerType, kind))
+    subscribe = partial(client.subscribe, topic, "s", consumer_type=getattr(pulsar.ConsumerType, kind))
+    consumer = subscribe()
     producer, parts = connect().producer(topic, "p"), [b"aaa", b"bbb", b"ccc"]
     for index in order:
         if index == "unload":
+            consumer.close()  # This client drops a message if it is sent the first chunks again after it reconnects.
             broker.admin("PUT", f"{topic}/unload")
+            consumer = subscribe()
             producer = connect().producer(topic, "p")
             continue
         producer.sequence = 0
@@ -126,7 +130,15 @@ def test_a_new_reader_does_not_inherit_the_seek_of_an_old_one_of_its_name(connec
         old.connection.close()
     connection = connect() if leaves_by == "disconnecting" else old.connection
     connection.settle()
-    assert numbers(connection.subscribe(topic, EXCLUSIVE, permits=1, extra=READER, name="reader").take(1)) == [0]
+    name = "another" if leaves_by == "silence" else "reader"
+    assert numbers(connection.subscribe(topic, EXCLUSIVE, permits=1, extra=READER, name=name).take(1)) == [0]
+
+
+def test_a_reader_that_comes_back_under_another_id_finds_its_seek(connect, topic):
+    ids = connect().producer(topic).send_all(range(10))
+    old = connect().subscribe(topic, EXCLUSIVE, extra=READER, name="reader")
+    old.connection.call(SEEK, {1: old.id, 2: 999, 3: {1: ids[7][0], 2: ids[7][1]}})
+    assert numbers(old.connection.subscribe(topic, EXCLUSIVE, permits=1, extra=READER, name="reader").take(1)) == [7]
 
 
 @pytest.mark.parametrize("kind", [EXCLUSIVE, SHARED, KEY_SHARED])

@@ -132,7 +132,6 @@ impl Aging {
             self.expired_before = 0;
         }
         let began_at = context.now.wall;
-        context.log.set_clock(began_at);
         let by_age = by_age.into_iter().map(|(purpose, age)| {
             let with_copy = purpose == Purpose::Ttl && oldest < first;
             ((purpose, Some(age)), Search::TakenSince { time: began_at.saturating_sub(age), with_copy })

@@ -85,7 +85,7 @@ impl<H: Host> Expiries<H> {
                 (records, through)
             }
             // Entries that are old enough, and can never be read, expire with the others.
-            Err(error) => match error.damaged.iter().find(|damaged| damaged.contains(&start)) {
+            Err(error) => match error.damaged.iter().find(|damaged| damaged.end > start) {
                 Some(damaged) => (Vec::new(), damaged.end),
                 None => return Some((expiry, Err(Refusal::Storage(error.cause)))),
             },

@@ -25,7 +25,7 @@ pub(crate) struct SocketSink {
     pub(crate) auto_consume: bool,
 }
 
-/// A client that reconnects a consumer keeps its id and its name.
+/// A client that reconnects a consumer keeps its name, and most keep its id.
 pub(crate) struct Identity {
     client: Weak<Client>,
     wire_id: u64,
@@ -79,9 +79,10 @@ impl Sink<StoredLog> for SocketSink {
         Identity { client: Arc::downgrade(&self.link.client), wire_id: self.link.wire_id, name: self.name.clone() }
     }
 
-    /// Each new client numbers its consumers from the start again, so the earlier one's connection must still be open.
+    /// A new process may use the same name and id, so the earlier consumer's connection must still be open.
     fn is_same_as(&self, earlier: &Identity) -> bool {
-        let is_connected = earlier.client.upgrade().is_some_and(|client| !client.outbox.is_closed());
-        is_connected && earlier.wire_id == self.link.wire_id && earlier.name == self.name
+        let Some(client) = earlier.client.upgrade().filter(|client| !client.outbox.is_closed()) else { return false };
+        let is_same_slot = Arc::ptr_eq(&client, &self.link.client) && earlier.wire_id == self.link.wire_id;
+        earlier.name == self.name && (is_same_slot || !self.name.is_empty())
     }
 }

@@ -97,7 +97,7 @@ fn a_send_while_the_clock_was_a_day_ahead_does_not_stop_the_ttl() {
 }
 
 #[test]
-fn a_delayed_message_comes_within_a_second_of_the_clock_being_set_past_it() {
+fn a_delayed_message_comes_within_five_seconds_of_the_clock_being_set_past_it() {
     let mut world = World::new(0);
     let consumer = world.consume("s", Kind::Shared, 10);
     let producer = world.then(|world| world.attach_producer("p", |_| {}));
@@ -107,7 +107,7 @@ fn a_delayed_message_comes_within_a_second_of_the_clock_being_set_past_it() {
     world.wait(10_000);
     assert!(world.held(consumer).is_empty());
     world.now.wall += HOUR;
-    world.wait(1000);
+    world.wait(5000);
     assert_eq!(world.held(consumer), [0]);
 }
 
@@ -125,7 +125,7 @@ fn delayed_messages_are_not_read_until_they_are_due_even_after_a_crash_and_under
     world.wait(120_000);
     assert_eq!((world.counts.get("reads of the index"), world.held(consumer)), (None, vec![]));
     world.now.wall += HOUR - 122_000;
-    world.wait(1000);
+    world.wait(5000);
     assert_eq!(world.held(consumer), [0, 1, 2]);
 
     // The stored summaries go with their entries.
@@ -259,4 +259,29 @@ fn producers_are_told_of_a_sync_that_takes_over_a_second() {
     assert_eq!(reasons, [vec![], vec![Reason::SlowSync]]);
     world.settle();
     assert_eq!(world.core.producers().waits, []);
+}
+
+#[test]
+fn a_reader_that_waits_for_a_delivery_time_or_works_through_a_batch_is_not_standing_still() {
+    for is_delayed in [false, true] {
+        let mut world = World::new(0);
+        world.create("s");
+        let reader = world.consume("reader", if is_delayed { Kind::Shared } else { Kind::Exclusive }, 1);
+        let producer = world.then(|world| world.attach_producer("p", |_| {}));
+        let mut record = Record::new(0);
+        record.messages = 30;
+        record.deliver_at = if is_delayed { world.now.wall + HOUR } else { 0 };
+        world.then(|world| world.publish(producer, [Some(record); 2]));
+        world.skip_all("s");
+        for acked in 1..20 {
+            world.wait(200_000);
+            let unacked_bits = [u64::MAX << acked];
+            if !is_delayed {
+                world.then(|world| {
+                    world.control(reader, Control::AckOne { offset: 0, unacked_bits: &unacked_bits, cumulative: true })
+                });
+            }
+        }
+        assert_eq!((world.held(reader), world.core.log().current.first), (vec![0], 0));
+    }
 }

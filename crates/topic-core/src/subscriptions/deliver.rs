@@ -18,7 +18,7 @@ const POLLS_PER_STEP: usize = 64;
 const BYTES_ALWAYS_ALLOWED: usize = 1 << 20;
 
 /// While entries are delayed, the wall clock is looked at this often, since it may be set forward.
-const CLOCK_CHECK_MILLIS: u64 = 1000;
+const CLOCK_CHECK_MILLIS: u64 = 5000;
 
 /// What the subscriptions of a topic share as they deliver.
 pub(super) struct Shared {
@@ -204,7 +204,7 @@ impl<H: Host> Subscription<H> {
         let dispatcher = self.progress.dispatcher();
         let deadlines = [
             dispatcher.next_deadline(),
-            (dispatcher.delayed() > 0).then_some(now + CLOCK_CHECK_MILLIS),
+            (dispatcher.delayed() > 0).then(|| (now + 1).next_multiple_of(CLOCK_CHECK_MILLIS)),
             self.throttled_since.map(|_| now + self.rate_wait(shared)),
             self.reads.retry_at(),
             self.shared_wait_ends(),

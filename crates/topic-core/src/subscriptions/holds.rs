@@ -13,10 +13,19 @@ impl<H: Host> Subscription<H> {
     /// When a connected reader stops holding its unread entries, unless it moves before then.
     pub(super) fn stalls_at(&self, context: &Context<H>) -> Option<u64> {
         let is_behind = !self.is_durable() && !self.consumers.is_empty() && self.first_unacked() < context.end();
-        // A reader is not to blame while the broker cannot read for it.
-        let is_served = self.reads.failure().is_none() && self.reads.running_since().is_none();
-        let timeout = context.policies.stalled_reader_timeout.filter(|_| is_behind && is_served)?;
-        Some(self.oldest.1.max(self.figures.sent.messages.last).saturating_add(millis(timeout)))
+        let timeout = context.policies.stalled_reader_timeout.filter(|_| is_behind && !self.waits_for_broker())?;
+        let times = [self.oldest.1, self.acked_at, self.figures.sent.messages.last, self.figures.last_flow];
+        times.into_iter().max().map(|moved_at| moved_at.saturating_add(millis(timeout)))
+    }
+
+    /// Whether it is storage, a dispatch rate or a delivery time that it waits for, and not its consumers.
+    fn waits_for_broker(&self) -> bool {
+        let dispatcher = self.progress.dispatcher();
+        let has_permits = || self.consumers.keys().any(|&id| dispatcher.permits(id).is_some_and(|permits| permits > 0));
+        self.reads.failure().is_some()
+            || self.reads.running_since().is_some()
+            || self.throttled_since.is_some()
+            || (dispatcher.delayed() > 0 && has_permits())
     }
 
     /// The lowest offset that it needs, if any.
@@ -25,7 +34,7 @@ impl<H: Host> Subscription<H> {
         let timeout = context.policies.stalled_reader_timeout.map_or(0, millis);
         if stalls_at <= context.time() {
             None
-        } else if self.is_in_order() && self.oldest.1.saturating_add(timeout) <= context.time() {
+        } else if self.is_in_order() && self.oldest.1.max(self.acked_at).saturating_add(timeout) <= context.time() {
             // It takes messages but does not ack them, so it needs only those that it has not been sent.
             let queued = self.consumers.values().filter_map(|consumer| consumer.queued.front());
             Some(queued.map(|delivery| delivery.offset).fold(self.progress.dispatcher().read_position(), u64::min))

@@ -175,6 +175,7 @@ impl<H: Host> Subscriptions<H> {
         for id in &self.awake {
             if let Some(subscription) = self.by_id.get_mut(id) {
                 subscription.close_gaps(context);
+                subscription.follow_active_consumer(context);
                 subscription.progress.store_changes(&mut context.log, &mut self.shared.actions);
             }
         }

@@ -132,7 +132,9 @@ impl<H: Host> Subscription<H> {
         let count = if is_repeat { read.count } else { read.count.min(context.pressure.read_records()) };
         let horizon = self.horizon(context);
         let from_copy = from < horizon;
-        self.reads.gaps.forget_from(from);
+        if !is_repeat {
+            self.reads.gaps.forget_from(from);
+        }
         let dispatcher = self.progress.events();
         let is_passed_over = dispatcher.read_from_summaries(tag, context.time(), summaries);
         let answer = |records: &[Record]| dispatcher.read_done(tag, records, from + records.len() as u64);
@@ -166,8 +168,10 @@ impl<H: Host> Subscription<H> {
                     // Upkeep summarizes the delayed entries that were read.
                     context.schedule_upkeep();
                 }
-                for gap in self.reads.gaps.add(read.from..through, &records) {
-                    self.skip(context, gap);
+                if !read.is_repeat {
+                    for gap in self.reads.gaps.add(read.from..through, &records) {
+                        self.skip(context, gap);
+                    }
                 }
                 return;
             }

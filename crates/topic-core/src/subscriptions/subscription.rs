@@ -20,6 +20,11 @@ pub(super) const READS_COMPACTED_PREFIX: &str = "reads-compacted/";
 /// A seek disconnects a reader, which finds its new position if it comes back within this time.
 const READER_RETURN_MILLIS: u64 = 60_000;
 
+/// Past an unacked entry, a skip takes time for each offset. A range that is wider than this, which only a compacted copy
+/// has, is left until all before it is acked.
+const SKIPPED_SINGLY_MAX: u64 = 1 << 22;
+const SKIPPED_AT_ONCE: usize = 4096;
+
 /// The readers that a seek disconnected, and until when their subscription waits for them.
 pub(super) struct Returning<H: Host> {
     pub(super) readers: FxHashMap<ConsumerId, <H::Sink as Sink<H::Log>>::Identity>,
@@ -52,6 +57,8 @@ pub(super) struct Subscription<H: Host> {
     pub(super) changed_at: u64,
     /// Its first unacked entry at its last dispatch, and since when that entry has been waiting as the first.
     pub(super) oldest: (u64, u64),
+    /// When a consumer last acked anything, a part of a batch included.
+    pub(super) acked_at: u64,
     /// On a non-persistent topic, the entries sent since those that nobody could take were last dropped.
     pub(super) entries_written: u64,
     pub(super) figures: SubscriptionFigures,
@@ -94,6 +101,7 @@ impl<H: Host> Subscription<H> {
             returning: None,
             counted_bytes: 0,
             changed_at: context.time(),
+            acked_at: 0,
             entries_written: 0,
             figures: SubscriptionFigures::default(),
         }
@@ -169,15 +177,16 @@ impl<H: Host> Subscription<H> {
         Ok(())
     }
 
+    /// The next active consumer is followed only before the next commit, as it may be leaving too.
     pub(super) fn leave(&mut self, context: &mut Context<H>, id: ConsumerId) -> Option<H::Sink> {
         let consumer = self.consumers.remove(&id)?;
+        self.close_gaps(context);
         self.progress.events().leave(id);
         self.changed_at = context.time();
         if self.consumers.is_empty() {
             self.to_write.clear();
             self.reads.reset();
         }
-        self.follow_active_consumer(context);
         Some(consumer.sink)
     }
 
@@ -191,6 +200,7 @@ impl<H: Host> Subscription<H> {
 
     pub(super) fn set_reads_compacted(&mut self, context: &mut Context<H>, reads_compacted: bool) {
         if std::mem::replace(&mut self.reads_compacted, reads_compacted) != reads_compacted {
+            self.close_gaps(context);
             self.reads.reset();
             if self.is_durable() {
                 let key = format!("{READS_COMPACTED_PREFIX}{}", self.name);
@@ -208,11 +218,15 @@ impl<H: Host> Subscription<H> {
     /// Acks entries in its consumers' stead, and gives the number that were unacked.
     pub(super) fn skip(&mut self, context: &mut Context<H>, range: Range<u64>) -> u64 {
         let end = range.end.min(context.end());
-        let count = if range.start > self.first_unacked() {
-            self.progress.ack(&mut context.log, Ack::Entries(&mut (range.start..end).collect()), By::Broker)
-        } else {
-            self.progress.ack(&mut context.log, Ack::Before(end), By::Broker)
-        };
+        let mut count = 0;
+        if range.start <= self.first_unacked() {
+            count = self.progress.ack(&mut context.log, Ack::Before(end), By::Broker);
+        } else if end.saturating_sub(range.start) <= SKIPPED_SINGLY_MAX {
+            for start in (range.start..end).step_by(SKIPPED_AT_ONCE) {
+                let mut offsets = (start..end).take(SKIPPED_AT_ONCE).collect();
+                count += self.progress.ack(&mut context.log, Ack::Entries(&mut offsets), By::Broker);
+            }
+        }
         if count > 0 {
             context.schedule_upkeep();
         }
@@ -240,6 +254,9 @@ impl<H: Host> Subscription<H> {
         let now = context.time();
         let log = &mut context.log;
         let mut acked = 0;
+        if matches!(control, Control::Ack(_) | Control::AckOne { .. }) {
+            self.acked_at = now;
+        }
         match control {
             Control::Ack(offsets) => acked = self.progress.ack(log, Ack::Entries(offsets), By::Consumer),
             // It would ack other consumers' messages, so Pulsar ignores it too.

@@ -22,7 +22,7 @@ use crate::subscriptions::Subscriptions;
 use crate::tail::Tail;
 use crate::time::Timers;
 use crate::visibility::Visibility;
-use crate::{Control, Done, Host, Now, Output, Pressure, Publish, Recovered, Refusal};
+use crate::{Control, Done, Host, Log, Now, Output, Pressure, Publish, Recovered, Refusal};
 
 /// How soon a lease that has lapsed is looked at again.
 const LEASE_RETRY_MILLIS: u64 = 50;
@@ -57,7 +57,7 @@ impl<H: Host> TopicCore<H> {
         now: Now,
     ) -> Self {
         let commits = Commits::new(&log);
-        let mut context = Context {
+        let mut context: Context<H> = Context {
             visibility: Visibility::new(commits.durable_end()),
             commits,
             log,
@@ -69,6 +69,7 @@ impl<H: Host> TopicCore<H> {
             timers: Timers::default(),
             outputs: VecDeque::new(),
         };
+        context.log.set_clock(now.wall);
         context.schedule_upkeep();
         Self {
             producers: Producers::recover(&recovered, now),
@@ -97,6 +98,7 @@ impl<H: Host> TopicCore<H> {
         assert!(now.monotonic >= before.monotonic, "the monotonic clock never falls");
         self.context.pressure = pressure;
         if now.offset().abs_diff(before.offset()) > CLOCK_STEP_MILLIS {
+            self.context.log.set_clock(now.wall);
             self.subscriptions.wake_all();
             self.aging.restart();
             self.context.schedule_upkeep();

@@ -13,6 +13,7 @@ const INACTIVE_REMINDER_MILLIS: u64 = 60_000;
 impl<H: Host> TopicCore<H> {
     pub(super) fn upkeep(&mut self) {
         let context = &mut self.context;
+        context.log.set_clock(context.now.wall);
         self.tail.drop_older_than(context.end(), context.time().saturating_sub(UPKEEP_PERIOD_MILLIS));
         if !self.tail.is_empty() {
             context.schedule_upkeep();
