@@ -100,10 +100,6 @@ impl Acks {
         self.first
     }
 
-    pub(crate) fn top(&self) -> u64 {
-        self.top
-    }
-
     #[inline]
     pub(crate) fn contains(&self, offset: u64) -> bool {
         if offset >= self.top || offset < self.first {
@@ -304,15 +300,6 @@ impl Acks {
         }
         self.count += range.end - range.start;
         self.top = range.end;
-    }
-
-    /// Acks the set bits of the word that starts at offset `start`. They lie past `first` and every earlier ack.
-    pub(crate) fn append_word(&mut self, start: u64, word: u64) {
-        if word != 0 {
-            self.window_page(start / PAGE)[place(start).0] |= word;
-            self.count += u64::from(word.count_ones());
-            self.top = start + u64::from(word.ilog2()) + 1;
-        }
     }
 
     /// Acks all below `offset`, and gives how many were unacked.

@@ -7,30 +7,17 @@
 //! for each redelivered one:  step from the one before, its count;                    then 0
 //! ```
 //! The first step of a list counts from one before the first unacked offset, so no step is 0.
-//!
-//! A cursor with millions of holes has the version 66, the letter B, and a bitmap in place of the list of ranges:
-//!
-//! ```text
-//! number of words, then each word in 8 bytes, little-endian
-//! ```
-//! The bitmap starts at the multiple of 64 at or below the first unacked offset. A set bit is an acked entry past that
-//! offset.
 
-use crate::page::{PAGE, place};
 use crate::{ACK_SET_WORDS_MAX, Cursor, OFFSET_LIMIT};
 
 const VERSION: u64 = 1;
-const BITMAP_VERSION: u64 = b'B' as u64;
-
-/// Up to this many holes are always stored as ranges, which every release can read.
-const LISTED_HOLES_MAX: u64 = 5_000_000;
 
 /// Why bytes are not a cursor.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum DecodeError {
     /// The bytes were written in a format that this version does not know.
-    #[error("the cursor has format {0}, but only the formats {VERSION} and {BITMAP_VERSION} are known")]
+    #[error("the cursor has format {0}, but only format {VERSION} is known")]
     Version(u64),
     /// The bytes are cut short or damaged.
     #[error("the cursor is damaged at byte {0}")]
@@ -79,19 +66,19 @@ impl Reader<'_> {
 }
 
 impl Cursor {
-    /// Appends the cursor's stored form to `out`. It takes about two bytes for each hole. Past five million holes, it
-    /// takes one bit for each entry if that is less.
+    /// Appends the cursor's stored form to `out`: two bytes or so for each hole.
     pub fn encode(&self, out: &mut Vec<u8>) {
         let first = self.first_unacked();
-        let span = self.acks.top() - first;
-        let is_bitmap = span > 2 * LISTED_HOLES_MAX && self.holes() > LISTED_HOLES_MAX.max(span / 16);
-        put(out, if is_bitmap { BITMAP_VERSION } else { VERSION });
+        put(out, VERSION);
         put(out, first);
-        if is_bitmap {
-            self.encode_bitmap(out);
-        } else {
-            self.encode_ranges(out);
+
+        let mut end = first;
+        for range in self.acked_ranges() {
+            put(out, range.start - end);
+            put(out, range.end - range.start);
+            end = range.end;
         }
+        put(out, 0);
 
         let mut end = first;
         for (offset, bits) in &self.parts {
@@ -111,65 +98,24 @@ impl Cursor {
         put(out, 0);
     }
 
-    fn encode_ranges(&self, out: &mut Vec<u8>) {
-        let mut end = self.first_unacked();
-        for range in self.acked_ranges() {
-            put(out, range.start - end);
-            put(out, range.end - range.start);
-            end = range.end;
+    /// Reads exactly what [`encode`](Self::encode) wrote. Time and memory are in proportion to `bytes`.
+    pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let mut reader = Reader { bytes, position: 0 };
+        match reader.number()? {
+            VERSION => {}
+            other => return Err(DecodeError::Version(other)),
         }
-        put(out, 0);
-    }
+        let mut first = 0;
+        reader.step(&mut first)?;
+        let mut cursor = Self::new(first);
 
-    fn encode_bitmap(&self, out: &mut Vec<u8>) {
-        let first = self.first_unacked();
-        let count = (self.acks.top().div_ceil(64) - first / 64) as usize;
-        put(out, count as u64);
-        out.reserve(8 * count + 64);
-        let words = (first / PAGE..).flat_map(|page| self.acks.page_bits(page)).skip(place(first).0);
-        for (index, word) in words.take(count).enumerate() {
-            let past_first = if index == 0 { u64::MAX << (first % 64) } else { u64::MAX };
-            out.extend_from_slice(&(word & past_first).to_le_bytes());
-        }
-    }
-
-    fn decode_ranges(&mut self, reader: &mut Reader) -> Result<(), DecodeError> {
-        let mut end = self.first_unacked();
+        let mut end = first;
         while reader.step(&mut end)? {
             let start = end;
             let has_length = reader.step(&mut end)?;
             reader.require(has_length)?;
-            self.acks.append(start..end);
+            cursor.acks.append(start..end);
         }
-        Ok(())
-    }
-
-    fn decode_bitmap(&mut self, reader: &mut Reader) -> Result<(), DecodeError> {
-        let first = self.first_unacked();
-        let count = reader.number()?;
-        let (words, _) = reader.bytes[reader.position..].as_chunks::<8>();
-        reader.require(count <= words.len() as u64 && count <= OFFSET_LIMIT / 64 - first / 64)?;
-        for (word, start) in words[..count as usize].iter().zip((first / 64 * 64..).step_by(64)) {
-            let word = u64::from_le_bytes(*word);
-            reader.require(start > first || word.trailing_zeros() > (first % 64) as u32)?;
-            reader.position += 8;
-            self.acks.append_word(start, word);
-        }
-        Ok(())
-    }
-
-    /// Reads exactly what [`encode`](Self::encode) wrote. Time and memory are in proportion to `bytes`.
-    pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let mut reader = Reader { bytes, position: 0 };
-        let decode_acks = match reader.number()? {
-            VERSION => Self::decode_ranges,
-            BITMAP_VERSION => Self::decode_bitmap,
-            other => return Err(DecodeError::Version(other)),
-        };
-        let mut first = 0;
-        reader.step(&mut first)?;
-        let mut cursor = Self::new(first);
-        decode_acks(&mut cursor, &mut reader)?;
 
         let mut end = first;
         while reader.step(&mut end)? {

@@ -176,37 +176,18 @@ fn one_old_hole_does_not_make_memory_grow_with_the_acks() {
     assert!(cursor.memory_bytes() < 1000);
 }
 
-/// A cursor whose first unacked offset is 3, and whose later entries are acked as the bits of `word` say.
-fn stored_bitmap(word: u64, words: u32) -> Vec<u8> {
-    let mut bytes = vec![b'B', 3, words as u8 | 0x80, (words >> 7) as u8 | 0x80, (words >> 14) as u8];
-    bytes.extend((word & !0b1111).to_le_bytes());
-    bytes.extend(word.to_le_bytes().repeat(words as usize - 1));
-    bytes.extend([0, 0]);
-    bytes
-}
-
 #[test]
-fn scattered_holes_cost_about_a_bit_an_entry_in_memory_and_on_storage() {
-    let stored = stored_bitmap(0x5555_5555_5555_5555, 160_000);
-    let cursor = Cursor::decode(&stored).unwrap();
-    assert_eq!((cursor.first_unacked(), cursor.holes()), (3, 5_119_998));
-    assert!(cursor.is_acked(10_000_000) && !cursor.is_acked(10_000_001));
-    assert!(cursor.memory_bytes() < 10_240_000 / 6, "{}", cursor.memory_bytes());
-    assert!(encoded(&cursor) == stored);
-}
-
-#[test]
-fn a_cursor_with_fewer_holes_is_stored_as_ranges_again() {
-    let cursor = Cursor::decode(&stored_bitmap(0xff00, 2)).unwrap();
-    assert_eq!(encoded(&cursor), [1, 3, 5, 8, 56, 8, 0, 0, 0]);
-}
-
-#[test]
-fn a_bitmap_that_is_cut_or_acks_its_first_unacked_entry_is_refused() {
-    let mut stored = stored_bitmap(0xff00, 2);
-    assert!((0..stored.len()).all(|length| Cursor::decode(&stored[..length]).is_err()));
-    stored[5] = 0b1000;
-    assert_eq!(Cursor::decode(&stored), Err(DecodeError::Damaged(5)));
+fn scattered_holes_take_about_a_bit_an_entry_and_few_acks_take_less() {
+    for (unacked_run, bytes_max) in [(9, 190_000), (99, 80_000)] {
+        // The ack far ahead moves the first million entries out of the window.
+        let mut cursor = Cursor::new(0);
+        (unacked_run..1 << 20).step_by(unacked_run as usize + 1).for_each(|offset| _ = cursor.ack(offset));
+        cursor.ack(1 << 30);
+        let reloaded = Cursor::decode(&encoded(&cursor)).unwrap();
+        let window_bytes = 128 << 10;
+        assert!(reloaded == cursor && cursor.holes() == (1 << 20) / (unacked_run + 1) + 1);
+        assert!(cursor.memory_bytes() < bytes_max + window_bytes, "{}", cursor.memory_bytes());
+    }
 }
 
 #[test]

@@ -126,8 +126,11 @@ impl<T: Copy> Queue<T> {
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(Entry<T>) -> bool) {
         self.len = 0;
         for _ in 0..self.blocks.len() {
-            let Some(Block { high, mut slots }) = self.blocks.pop_front() else { break };
-            slots.retain(|slot| keep(slot.entry(high)));
+            let Some(Block { high, slots }) = self.blocks.pop_front() else { break };
+            // A vector is filtered several times faster, and the conversions do not allocate.
+            let mut as_vec = Vec::from(slots);
+            as_vec.retain(|slot| keep(slot.entry(high)));
+            let mut slots = VecDeque::from(as_vec);
             let has_kept_any = self.len > 0;
             self.len += slots.len();
             match self.blocks.back_mut() {
