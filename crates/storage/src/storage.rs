@@ -1,13 +1,13 @@
 //! The entry point, and the task that replaces a journal which has failed.
 
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
+use keyed_lock::KeyedLock;
 use metadata::Metadata;
 use names::{NamespaceName, TopicName};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, RwLock, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -38,8 +38,8 @@ struct Shared {
     supervisor: Mutex<Option<JoinHandle<()>>>,
     /// It is locked for reading while a topic is opened, and becomes false when the storage closes.
     is_open: RwLock<bool>,
-    /// Openings of one topic take turns.
-    turns: Mutex<FxHashMap<TopicName, Weak<tokio::sync::Mutex<()>>>>,
+    /// A topic is opened by one caller at a time.
+    opening: KeyedLock<TopicName>,
     closed: OnceCell<Result<()>>,
 }
 
@@ -95,9 +95,9 @@ impl Storage {
         let (publish, current) = watch::channel(Ok(running.session.clone()));
         let supervisor = Some(tokio::spawn(supervise(running, publish))).into();
         let is_open = true.into();
-        let turns = Mutex::default();
+        let opening = KeyedLock::default();
         let closed = OnceCell::new();
-        Ok(Self(Arc::new(Shared { engine, current, supervisor, is_open, turns, closed })))
+        Ok(Self(Arc::new(Shared { engine, current, supervisor, is_open, opening, closed })))
     }
 
     /// The session, after a short wait if one is just being replaced.
@@ -117,33 +117,19 @@ impl Storage {
             return Err(Error::Refused("a non-persistent topic has no stored log"));
         }
         // It runs in a task of its own, so that a caller who gives up cannot leave a head that no log holds.
-        let opening = self.clone().open_in_turn(name.clone(), token, create);
+        let opening = self.clone().open_exclusively(name.clone(), token, create);
         self.0.engine.runtime.spawn(opening).await.unwrap_or(Err(Error::Closed))
     }
 
-    async fn open_in_turn(self, name: TopicName, token: u64, create: bool) -> Result<Option<Log>> {
+    async fn open_exclusively(self, name: TopicName, token: u64, create: bool) -> Result<Option<Log>> {
         let is_open = self.0.is_open.read().await;
         if !*is_open {
             return Err(Error::Closed);
         }
-        let turn = {
-            let mut turns = self.0.turns.lock();
-            let turn = turns.get(&name).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(name.clone(), Arc::downgrade(&turn));
-            turn
-        };
-        let opened = async {
-            let _turn = turn.lock().await;
-            let session = self.session().await?;
-            let Some(stream) = session.open(&name, token, create).await? else { return Ok(None) };
-            Log::durable(stream, session, self.clone()).await.map(Some)
-        };
-        let opened = opened.await;
-        let mut turns = self.0.turns.lock();
-        if Arc::into_inner(turn).is_some() {
-            turns.remove(&name);
-        }
-        opened
+        let _opening = self.0.opening.lock(&name).await;
+        let session = self.session().await?;
+        let Some(stream) = session.open(&name, token, create).await? else { return Ok(None) };
+        Log::durable(stream, session, self.clone()).await.map(Some)
     }
 
     /// Deletes a topic, if it exists, even one that is too damaged to be opened. `token` is as for [`open`](Self::open).
