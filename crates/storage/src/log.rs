@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use bytes::Bytes;
 use cursor::{ACK_SET_WORDS_MAX, Cursor};
@@ -133,7 +134,7 @@ impl Log {
             let value = |key| state.notes.values.get(key).map(Vec::as_slice);
             log.publish_times = PublishTimes::recover(log.last, value(PUBLISH_TIME_KEY));
             log.clock = BrokerClock::recover(value(CLOCK_STEPS_KEY));
-            log.stamp.broker_time = log.clock.set_back_at(log.end()).unwrap_or(log.stamp.broker_time);
+            log.stamp.broker_time = log.clock.stepped_to_at(log.end()).unwrap_or(log.stamp.broker_time);
             state.clock = log.clock.clone();
             log
         };
@@ -229,8 +230,8 @@ impl Log {
     /// Tells the log the wall clock's time, as [`append`](Self::append) does too. Call it before a search by broker
     /// time, so that entries age properly even though the clock has been set back. It may stage a change.
     pub fn set_clock(&mut self, now: u64) {
-        if self.clock.advance(now, self.end(), self.stamp.broker_time) {
-            self.stamp.broker_time = now;
+        if let Some(stamp) = self.clock.advance(now, Instant::now(), self.end(), self.stamp.broker_time) {
+            self.stamp.broker_time = stamp;
             self.set_value(CLOCK_STEPS_KEY, Some(&self.clock.encode()));
         }
         if let Home::Durable { stream, .. } = &self.home

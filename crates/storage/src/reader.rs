@@ -61,15 +61,24 @@ struct Stored {
     engine: Arc<Engine>,
     /// A reader of the compacted copy has the number of the commit that sets the copy, and the copy itself.
     compacted: Option<(u64, Arc<CompactedCopy>)>,
+    keeps_stamps: bool,
 }
 
 impl Reader {
     pub(crate) fn new(stream: Arc<Stream>, engine: Arc<Engine>, compacted: Option<(u64, Arc<CompactedCopy>)>) -> Self {
-        Self(Source::Stored(Stored { stream, engine, compacted }))
+        Self(Source::Stored(Stored { stream, engine, compacted, keeps_stamps: false }))
     }
 
     pub(crate) fn of_nothing(end: Arc<AtomicU64>) -> Self {
         Self(Source::Nothing { end })
+    }
+
+    /// Makes this reader give broker times as they were stamped, with no correction for steps of the clock. A
+    /// [`Compaction`](crate::Compaction) must be given these, since corrections change and apply to its copy too.
+    pub fn keep_stamps(&mut self) {
+        if let Source::Stored(stored) = &mut self.0 {
+            stored.keeps_stamps = true;
+        }
     }
 
     /// Up to `count` records, starting with the first at or past `from`. It gives none only at the end.
@@ -266,6 +275,12 @@ impl Stored {
         block.records(index, out).ok_or_else(|| self.engine.medium.damage(*file, block.index_at, BAD_INDEX))
     }
 
+    fn correct_times(&self, window: &Window, records: &mut [Record]) {
+        if !self.keeps_stamps {
+            window.clock.correct(records);
+        }
+    }
+
     async fn read_index(&self, placed: &(FileId, Block)) -> Result<Vec<Record>> {
         let mut records = Vec::new();
         self.records(placed, &self.fetch(vec![index_span(placed)]).await?[0], &mut records)?;
@@ -297,7 +312,7 @@ impl Stored {
         if records.capacity() > 2 * records.len() {
             records = records.to_vec();
         }
-        window.clock.correct(&mut records);
+        self.correct_times(&window, &mut records);
         Ok(records)
     }
 
@@ -339,7 +354,7 @@ impl Stored {
         let mut finish = |mut records: Vec<Record>, data: Bytes| {
             if !records.is_empty() {
                 records.shrink_to_fit();
-                window.clock.correct(&mut records);
+                self.correct_times(&window, &mut records);
                 runs.push(Run::new(records, data).expect("a sound index rises and adds up to its payloads"));
             }
         };

@@ -166,3 +166,59 @@ async fn ordinary_entries_are_found_behind_a_long_stretch_of_outliers() {
     send(&mut log, NOW + 10, &[NOW + 10, NOW + 11, NOW + 12], 10).await;
     assert_eq!(log.reader().find(Search::PublishTime(NOW + 12)).await, Ok(106));
 }
+
+/// Checks that the entries count as taken at `time`, less the real time that has passed since `began`.
+async fn assert_taken_at(log: &Log, offsets: std::ops::Range<usize>, time: u64, began: std::time::Instant) {
+    let times = broker_times(log).await;
+    let range = time - began.elapsed().as_millis() as u64 - 1..=time;
+    assert!(times[offsets].iter().all(|time| range.contains(time)), "{times:?} is not in {range:?}");
+}
+
+#[tokio::test]
+async fn a_clock_that_comes_back_from_1970_makes_no_entry_older() {
+    for (right_time, is_reopened) in [(NOW, false), (NOW, true), (NOW + DAY, false), (NOW + DAY, true)] {
+        let storage = start(&Machine::roomy(), On::Disk).await;
+        let mut log = open(&storage, "t").await;
+        let began = std::time::Instant::now();
+        send(&mut log, NOW + 30_000, &[0], 1).await;
+        send(&mut log, 5000, &[0], 1).await;
+        send(&mut log, 5500, &[0], 1).await;
+        if is_reopened {
+            log = reopen(&storage, log).await;
+        }
+        log.set_clock(right_time);
+        assert_taken_at(&log, 0..1, right_time.min(NOW + 30_000), began).await;
+        assert_taken_at(&log, 1..3, right_time, began).await;
+    }
+}
+
+#[tokio::test]
+async fn a_second_step_that_is_undone_makes_no_entry_older() {
+    let storage = start(&Machine::roomy(), On::Disk).await;
+    let mut log = open(&storage, "t").await;
+    let began = std::time::Instant::now();
+    send(&mut log, NOW + DAY, &[0], 1).await;
+    for now in [NOW, NOW - 3_600_000, NOW] {
+        log.set_clock(now);
+    }
+    assert_taken_at(&log, 0..1, NOW, began).await;
+}
+
+#[tokio::test]
+async fn an_old_message_hides_nothing_from_a_seek_when_the_broker_is_behind_all_producers() {
+    const MINUTE: u64 = 60_000;
+    for (lag, is_reopened) in [(10 * MINUTE, false), (10 * MINUTE, true), (60 * MINUTE, false)] {
+        let storage = start(&Machine::roomy(), On::Disk).await;
+        let mut log = open(&storage, "t").await;
+        for minute in 0..10 {
+            send(&mut log, NOW + minute * MINUTE - lag, &[NOW + minute * MINUTE], 1).await;
+        }
+        if is_reopened {
+            log = reopen(&storage, log).await;
+        }
+        send(&mut log, NOW + 10 * MINUTE - lag, &[NOW - 10 * MINUTE, NOW + 10 * MINUTE], 1).await;
+        for minute in 0..10 {
+            assert_eq!(log.reader().find(Search::PublishTime(NOW + minute * MINUTE)).await, Ok(minute));
+        }
+    }
+}
