@@ -88,6 +88,7 @@ async fn run(job: Job, mut allowance: Allowance) -> Result<Outcome> {
     let messages = selection.messages;
 
     let mut copier = Copier::new(selection.finish().await?, batch_bytes_max);
+    source.keep_stamps();
     next = 0;
     while let Some(wanted) = copier.next_offset() {
         next = next.max(wanted);

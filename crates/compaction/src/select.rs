@@ -25,6 +25,8 @@ const WINNER: u64 = 0;
 const LAST_CHUNK: u64 = 1;
 const RECENT_CHUNK: u64 = 2;
 const OLD_CHUNK: u64 = 3;
+/// This bit is added to the kind of a message's first chunk.
+const FIRST_BIT: u64 = 4;
 
 pub(crate) struct Rules {
     pub(crate) batch_bytes_max: usize,
@@ -95,8 +97,8 @@ pub(crate) struct Selection {
     hasher: RandomState,
     /// 128 bits of a key's hash, and an [`Update`].
     keys: Sorter<4>,
-    /// A chunked message's id, the inverted offset of a chunk, and what kind of chunk that is. A [`WINNER`] row sorts
-    /// before the chunks of a message that is its key's last.
+    /// A hash of a message's id and key, the inverted offset of a chunk, and what kind of chunk that is. A
+    /// [`WINNER`] row sorts before the chunks of a message that is its key's last.
     chunks: Sorter<3>,
     /// The [`Place`] of each message that is kept.
     kept: Sorter<2>,
@@ -140,12 +142,16 @@ impl Selection {
             return if self.rules.retain_null_key { self.kept.push(place.to_row()) } else { Ok(()) };
         };
         let update = match record.chunk.filter(|_| !record.flags.contains(Flags::BATCH)) {
-            Some(Chunk { message, index, count }) if index.saturating_add(1) < count => {
-                let is_recent = record.broker_time.saturating_add(ORPHAN_MILLIS) > self.rules.now_millis;
-                return self.chunks.push([message, !place.offset, if is_recent { RECENT_CHUNK } else { OLD_CHUNK }]);
-            }
-            Some(Chunk { message, .. }) => {
-                self.chunks.push([message, !place.offset, LAST_CHUNK])?;
+            Some(Chunk { message, index, count }) => {
+                // A producer that restarts may use the same id again for another key.
+                let message = self.hasher.hash_one((message, key));
+                let first_bit = if index == 0 { FIRST_BIT } else { 0 };
+                if index.saturating_add(1) < count {
+                    let is_recent = record.broker_time.saturating_add(ORPHAN_MILLIS) > self.rules.now_millis;
+                    let kind = if is_recent { RECENT_CHUNK } else { OLD_CHUNK };
+                    return self.chunks.push([message, !place.offset, kind | first_bit]);
+                }
+                self.chunks.push([message, !place.offset, LAST_CHUNK | first_bit])?;
                 if tombstone { Update::Tombstone(place) } else { Update::Chunked { offset: place.offset, message } }
             }
             None if tombstone => Update::Tombstone(place),
@@ -195,21 +201,28 @@ struct ChunkedMessages {
     message: Option<ChunkedMessage>,
 }
 
+#[derive(Default)]
 struct ChunkedMessage {
     id: u64,
     is_last_of_key: bool,
     /// Whether its last chunk has been met.
     is_whole: bool,
+    /// Whether its first chunk has been met too.
+    has_start: bool,
 }
 
 impl ChunkedMessages {
     fn step(&mut self) -> Result<bool> {
         for _ in 0..STEP_ROWS {
-            let Some([id, inverted_offset, kind]) = self.rows.next()? else { return Ok(false) };
-            self.message.take_if(|message| message.id != id);
-            let message = self.message.get_or_insert(ChunkedMessage { id, is_last_of_key: false, is_whole: false });
+            let Some([id, inverted_offset, word]) = self.rows.next()? else { return Ok(false) };
+            let kind = word & !FIRST_BIT;
+            // A last chunk before the start of a message ends an older one with the same id and key. One that comes
+            // after the start has only been sent twice.
+            self.message.take_if(|message| message.id != id || (message.has_start && kind == LAST_CHUNK));
+            let message = self.message.get_or_insert(ChunkedMessage { id, ..ChunkedMessage::default() });
             message.is_last_of_key |= kind == WINNER;
             message.is_whole |= kind == LAST_CHUNK;
+            message.has_start |= message.is_whole && word & FIRST_BIT != 0;
             // The horizon may fall within a message, so the chunks of a recent one wait for the rest.
             let is_kept = if message.is_whole { message.is_last_of_key } else { kind == RECENT_CHUNK };
             if is_kept {

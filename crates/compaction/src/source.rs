@@ -68,6 +68,12 @@ impl Source {
         }
     }
 
+    /// From now on, gives records with their original stamps, which are what a copy must hold.
+    pub(crate) fn keep_stamps(&mut self) {
+        self.old.iter_mut().chain([&mut self.log]).for_each(Reader::keep_stamps);
+        self.page = Slice::default();
+    }
+
     /// Gives as many entries from `next` on as the allowance has room to work on, or else one, and moves `next` past them.
     pub(crate) async fn read(
         &mut self,

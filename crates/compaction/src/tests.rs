@@ -249,3 +249,30 @@ async fn a_sorter_keeps_the_lowest_row_of_each_key_at_any_size() {
     let error = (0..3).try_for_each(|number| sorter.push([number])).unwrap_err();
     assert!(error.to_string().contains("missing"), "{error}");
 }
+
+#[tokio::test]
+async fn chunked_messages_with_the_same_id_are_told_apart() {
+    let mut rig = Rig::new().await;
+    rig.send_chunk("deleted", 1, 0, NOW);
+    rig.send_chunk("deleted", 1, 1, NOW);
+    rig.send(&(Some("deleted".into()), String::new()));
+    // An old value, a new one whose last chunk is sent twice, and the start of a third.
+    for index in [0, 1, 0, 1, 1, 0] {
+        rig.send_chunk("kept", 1, index, NOW);
+    }
+    let outcome = compact(rig.job().await).await.unwrap();
+    assert_eq!(rig.install(outcome).await, [(5, 0), (6, 0), (7, 0), (8, 0)]);
+}
+
+#[tokio::test]
+async fn a_copy_made_while_the_clock_is_wrong_keeps_the_original_times() {
+    let mut rig = Rig::new().await;
+    rig.send(&(Some("a".into()), "1".into()));
+    rig.log.set_clock(5000);
+    for _ in 0..2 {
+        let outcome = compact(rig.job().await).await.unwrap();
+        rig.install(outcome).await;
+    }
+    rig.log.set_clock(NOW + 1);
+    assert_eq!(rig.log.compacted_reader().unwrap().index(0, 1).await.unwrap()[0].broker_time, NOW);
+}
