@@ -1,7 +1,9 @@
 """The limits on admin bodies and replies, on the smallest memory budget, and names that are also words of paths."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import requests
@@ -56,6 +58,27 @@ def test_large_bodies_that_do_not_fit_together_are_all_served_and_leave_nothing_
     assert [reply.status_code for reply in replies] == [204] * 4
     assert broker.admin("GET", f"{namespace}/retention") == {"retentionTimeInMinutes": 5, "retentionSizeInMB": 7}
     eventually(lambda: samples(broker, "geminga_memory_budget_used_bytes")[0] < 2 * MIB)
+
+
+def test_requests_that_declare_a_body_and_send_none_hold_up_no_other(broker):
+    with ExitStack() as cleanup:
+        for _ in range(32):
+            silent = cleanup.enter_context(socket.create_connection(("127.0.0.1", broker.settings["webServicePort"]), 30))
+            silent.sendall(b"PUT /admin/v2/tenants/silent HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\ncontent-length: 4000000\r\n\r\n")
+            assert silent.recv(100).startswith(b"HTTP/1.1 100")
+        assert broker.request("PUT", "tenants/padded", data=json.dumps(TENANT) + " " * MIB).status_code == 204
+
+
+def test_a_client_that_does_not_read_its_reply_gives_way_to_one_that_waits(broker):
+    namespace = new_namespace(broker)
+    broker.admin("PUT", f"persistent/{namespace}/{'t' * 900}/partitions", 6500)
+    with socket.socket() as slow:
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        slow.settimeout(30)
+        slow.connect(("127.0.0.1", broker.settings["webServicePort"]))
+        slow.sendall(f"GET /admin/v2/persistent/{namespace} HTTP/1.1\r\nhost: x\r\n\r\n".encode())
+        assert slow.recv(100).startswith(b"HTTP/1.1 200")
+        assert len(broker.admin("GET", f"persistent/{namespace}")) == 6500
 
 
 def test_large_lists_wait_for_each_other_and_one_past_the_limit_is_refused(broker):

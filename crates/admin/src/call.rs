@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use crate::body::Body;
 use crate::head::Head;
 use crate::memory::{self, ReplyMemory};
-use crate::peers::Peers;
+use crate::peers::{ON_BEHALF_OF, Peers};
 use crate::refusal::Refusal;
 use crate::reply::{Reply, Result};
 
@@ -34,8 +34,16 @@ impl Call {
     }
 
     /// Whether the caller also has a right that its route does not require.
+    ///
+    /// A call that another broker sent on names the role that made it, which must have the right too. So naming a role can
+    /// only take rights away. Only a super-user's call shows what another role may do.
     pub(crate) fn may(&self, operation: Operation<'_>) -> bool {
-        self.role.as_ref().is_some_and(|role| self.cluster.allows(role, operation))
+        let Some(own) = self.role.as_deref() else { return false };
+        let allows_original = |role: &str| {
+            role == own || (self.cluster.allows(own, Operation::SuperUser) && self.cluster.allows(role, operation))
+        };
+        self.cluster.allows(own, operation)
+            && self.query_all(ON_BEHALF_OF).all(|role| role.is_ok_and(|role| allows_original(&role)))
     }
 
     /// A reply with the JSON of `value`, or with no body if that is null. Its memory is reserved before it is written.
@@ -49,7 +57,8 @@ impl Call {
 
     /// Sends this call's method, query and body to `path` on `owner`, and gives that broker's reply.
     pub(crate) async fn forward(&self, owner: &Addresses, path: &str) -> Result {
-        let response = self.peers.send(self.cluster.settings(), &self.head, &self.body, owner, path).await?;
+        let role = self.role.as_deref().unwrap_or_default();
+        let response = self.peers.send(self.cluster.settings(), &self.head, role, &self.body, owner, path).await?;
         json_reply(crate::peers::read_body(response, &self.memory).await?)
     }
 }

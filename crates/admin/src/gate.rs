@@ -85,7 +85,7 @@ impl Gate {
             Refusal::new(StatusCode::GATEWAY_TIMEOUT, "The call has not finished in time; a change may still be made")
         };
         match timeout(HANDLER_TIMEOUT, running).await.map_err(late)? {
-            Ok(reply) => Ok(call.memory.attach_to(reply.into_response())),
+            Ok(reply) => Ok(call.memory.attach_to(reply.into_response(), &call.connection.abort)),
             Err(refusal) => {
                 let Some(owner) = &refusal.owner else { return Err(refusal) };
                 let location = call.url_on(owner, call.parts.uri.path())?;

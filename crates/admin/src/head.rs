@@ -8,6 +8,7 @@ use axum::http::request::Parts;
 use cluster::Addresses;
 use names::{BundleName, BundleRange, Domain, NamespaceName, TenantName, TopicName};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use tokio_util::sync::CancellationToken;
 
 use crate::refusal::{Refusal, Result};
 
@@ -16,6 +17,8 @@ use crate::refusal::{Refusal, Result};
 pub(crate) struct Connection {
     pub(crate) peer: Peer,
     pub(crate) is_tls: bool,
+    /// Cancelling this closes the connection at once.
+    pub(crate) abort: CancellationToken,
 }
 
 /// A request's head, matched to a route.
@@ -144,7 +147,7 @@ fn decode_form(text: &str) -> Result<String> {
     decode(&text.replace('+', " "))
 }
 
-fn encode(text: &str) -> String {
+pub(crate) fn encode(text: &str) -> String {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
     utf8_percent_encode(text, ESCAPED).to_string()
 }

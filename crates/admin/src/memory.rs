@@ -11,13 +11,14 @@ use axum::http::header::CONTENT_LENGTH;
 use axum::response::Response;
 use budget::Budget;
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::pool::{self, Lease, Pool, TINY_BYTES_MAX};
+use crate::pool::{self, CLIENT_TIME_MAX, Lease, Pool, TINY_BYTES_MAX};
 use crate::refusal::{Refusal, Result};
 
 /// One call's reply may take the budget divided by this. Above its pool's capacity, it is the only large one.
@@ -31,7 +32,9 @@ const FETCH_COUNTED_FOR: Duration = Duration::from_secs(1);
 
 /// A request leases from these in the order in which they stand, so no two requests wait for each other.
 pub(crate) struct Pools {
-    /// For bodies as they were sent.
+    /// For bodies as they were sent, which grow here as their bytes come. Nobody waits for this pool.
+    pub(crate) arriving: Pool,
+    /// For bodies that found no room in `arriving`. Each waits here for all that it may need.
     pub(crate) bodies: Pool,
     /// For what handlers read out of bodies.
     pub(crate) parsed: Pool,
@@ -45,6 +48,7 @@ pub(crate) struct Pools {
 impl Pools {
     pub(crate) fn new(budget: &Budget) -> Self {
         Self {
+            arriving: Pool::new(budget, 16),
             bodies: Pool::new(budget, 8),
             parsed: Pool::new(budget, 8),
             replies: Pool::new(budget, 4),
@@ -138,8 +142,9 @@ impl ReplyMemory {
         fetch.await
     }
 
-    /// Hands the lease to `response`, which keeps what it needs until its last byte is written.
-    pub(crate) fn attach_to(&self, response: Response) -> Response {
+    /// Hands the lease to `response`, which keeps what it needs until its last byte is written. If its client
+    /// reads too slowly while other calls wait for the memory, `abort` is cancelled.
+    pub(crate) fn attach_to(&self, response: Response, abort: &CancellationToken) -> Response {
         let mut lease = self.close().lease;
         let (mut parts, body) = response.into_parts();
         if let Some(length) = body.size_hint().exact() {
@@ -150,10 +155,16 @@ impl ReplyMemory {
             }
             parts.headers.insert(CONTENT_LENGTH, length.into());
         }
-        let lease = Arc::new(lease);
-        let pieces =
-            body.into_data_stream().map_ok(move |bytes| Bytes::from_owner(Leased { bytes, _lease: lease.clone() }));
-        Response::from_parts(parts, Body::from_stream(pieces))
+        let sending = Sending::start(lease, abort.clone());
+        let pieces = stream::unfold((body.into_data_stream(), sending), |(mut pieces, sending)| async move {
+            // The time that the broker takes to make a piece does not count against the client.
+            let asked_at = Instant::now();
+            let piece = pieces.next().await?;
+            *sending.deadline.lock() += asked_at.elapsed();
+            let piece = piece.map(|bytes| Bytes::from_owner(Leased { bytes, _sending: sending.clone() }));
+            Some((piece, (pieces, sending)))
+        });
+        Response::from_parts(parts, Body::from_stream(pieces.fuse()))
     }
 
     fn close(&self) -> Account {
@@ -161,9 +172,38 @@ impl ReplyMemory {
     }
 }
 
+/// The memory of a response that is being sent, and the time that its client has to read it.
+struct Sending {
+    deadline: Arc<Mutex<Instant>>,
+    _lease: Lease,
+    _stop_watching: DropGuard,
+}
+
+impl Sending {
+    fn start(lease: Lease, abort: CancellationToken) -> Arc<Self> {
+        let deadline = Arc::new(Mutex::new(Instant::now() + CLIENT_TIME_MAX));
+        let sent = CancellationToken::new();
+        if lease.bytes() > TINY_BYTES_MAX {
+            let watching = abort_when_overdue(lease.pool().clone(), deadline.clone(), abort);
+            tokio::spawn(sent.clone().run_until_cancelled_owned(watching));
+        }
+        Arc::new(Self { deadline, _lease: lease, _stop_watching: sent.drop_guard() })
+    }
+}
+
+async fn abort_when_overdue(pool: Pool, deadline: Arc<Mutex<Instant>>, abort: CancellationToken) {
+    let current = || *deadline.lock();
+    loop {
+        pool.needed_after(current()).await;
+        if current() <= Instant::now() {
+            return abort.cancel();
+        }
+    }
+}
+
 struct Leased {
     bytes: Bytes,
-    _lease: Arc<Lease>,
+    _sending: Arc<Sending>,
 }
 
 impl AsRef<[u8]> for Leased {
@@ -196,11 +236,26 @@ pub(crate) fn json_length(value: &impl Serialize) -> usize {
 #[cfg(test)]
 mod tests {
     use axum::response::IntoResponse;
-    use futures::StreamExt;
 
     use super::*;
 
     const MIB: usize = 1 << 20;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_unread_reply_is_cut_off_only_when_another_call_waits() {
+        let pools = Pools::new(&Budget::new(32 * MIB));
+        let abort = CancellationToken::new();
+        let slow = pools.open(&pools.scrapes);
+        slow.reserve(3 * MIB).unwrap();
+        let unread = slow.attach_to(vec![0; 3 * MIB].into_response(), &abort);
+        tokio::time::sleep(10 * CLIENT_TIME_MAX).await;
+        assert!(!abort.is_cancelled());
+        tokio::spawn(async move {
+            abort.cancelled().await;
+            drop(unread);
+        });
+        pools.open(&pools.scrapes).wait_for_room(3 * MIB).await.unwrap();
+    }
 
     #[tokio::test]
     async fn a_call_that_finds_no_room_gets_it_once_the_other_reply_is_written() {
@@ -208,7 +263,8 @@ mod tests {
         let pools = Pools::new(&budget);
         let first = pools.open(&pools.replies);
         first.reserve(8 * MIB).unwrap();
-        let mut pieces = first.attach_to(vec![0; 6 * MIB].into_response()).into_body().into_data_stream();
+        let response = first.attach_to(vec![0; 6 * MIB].into_response(), &CancellationToken::new());
+        let mut pieces = response.into_body().into_data_stream();
         let unwritten = pieces.next().await;
         drop(pieces);
         assert_eq!(budget.used() / MIB, 6);

@@ -1,8 +1,9 @@
 //! Sends part of a call on to the broker that owns that part.
 //!
 //! The caller's `Authorization` header goes with it, so that the other broker checks the same role. A caller that has none, as
-//! with a client certificate, is stood in for by `brokerClientAuthenticationParameters`. Files are read for each call that
-//! needs them, so renewed ones are picked up.
+//! with a client certificate, is stood in for by `brokerClientAuthenticationParameters`. The query names the caller's role,
+//! so that the reply shows no more than that role may see. Files are read for each call that needs them, so renewed ones are
+//! picked up.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,15 +17,23 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use cluster::Addresses;
 use percent_encoding::percent_decode_str;
-use reqwest::{Certificate, Client, Identity, Response, redirect};
+use reqwest::{Client, Response, redirect};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, RootCertStore};
+use rustls_platform_verifier::BuilderVerifierExt;
 use serde::Deserialize;
 use settings::Settings;
 use tokio::sync::OnceCell;
 
 use crate::body::Body;
-use crate::head::Head;
+use crate::head::{Head, encode};
 use crate::memory::ReplyMemory;
 use crate::refusal::{Refusal, Result};
+
+/// The query parameter that names the role for which a call is sent on.
+pub(crate) const ON_BEHALF_OF: &str = "onBehalfOf";
 
 const REDIRECTS_MAX: usize = 5;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,6 +42,12 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(50);
 /// One call's connections to other brokers.
 #[derive(Default)]
 pub(crate) struct Peers(OnceCell<Client>);
+
+/// The certificate that the broker shows to other brokers.
+struct Identity {
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+}
 
 /// Checks that the files for calling other brokers can be used.
 pub(crate) fn check(settings: &Settings) -> io::Result<()> {
@@ -46,6 +61,7 @@ impl Peers {
         &self,
         settings: Arc<Settings>,
         head: &Head,
+        role: &str,
         body: &Body,
         owner: &Addresses,
         path: &str,
@@ -57,7 +73,7 @@ impl Peers {
             ));
         }
         let client = self.0.get_or_try_init(|| client_for(settings, head)).await?;
-        let mut url = head.url_on(owner, path)?;
+        let mut url = format!("{}&{ON_BEHALF_OF}={}", head.url_on(owner, path)?, encode(role));
         for _ in 0..REDIRECTS_MAX {
             let request = client.request(head.parts.method.clone(), &url).body(body.bytes());
             let response = request.send().await.map_err(unreachable)?;
@@ -114,28 +130,46 @@ async fn client_for(settings: Arc<Settings>, head: &Head) -> Result<Client> {
 }
 
 fn client(settings: &Settings, header: Option<HeaderValue>) -> io::Result<Client> {
-    // This fails only if a provider is installed already.
-    let _ = auth::crypto_provider().install_default();
     let (own_header, identity) = own_credentials(settings)?;
     let headers: HeaderMap = header.or(own_header).map(|value| (AUTHORIZATION, value)).into_iter().collect();
-    let builder = || {
-        let builder = Client::builder().no_proxy().redirect(redirect::Policy::none()).default_headers(headers.clone());
-        let builder = builder.connect_timeout(CONNECT_TIMEOUT).timeout(REPLY_TIMEOUT);
-        identity.clone().into_iter().fold(builder, reqwest::ClientBuilder::identity)
-    };
-    let authorities = authorities(settings)?;
-    let by_system = (authorities.is_empty() && settings.web_service_port_tls.is_some()).then(|| builder().build().ok());
-    by_system.flatten().map_or_else(|| builder().tls_certs_only(authorities).build(), Ok).map_err(io::Error::other)
+    let tls = tls_config(settings, identity, authorities(settings)?).map_err(io::Error::other)?;
+    let builder = Client::builder().no_proxy().redirect(redirect::Policy::none()).default_headers(headers);
+    let builder = builder.connect_timeout(CONNECT_TIMEOUT).timeout(REPLY_TIMEOUT);
+    builder.tls_backend_preconfigured(tls).build().map_err(io::Error::other)
 }
 
-fn authorities(settings: &Settings) -> io::Result<Vec<Certificate>> {
+/// reqwest can build this too, but it would refuse an identity of X.509 version 1, which other brokers accept.
+fn tls_config(
+    settings: &Settings,
+    identity: Option<Identity>,
+    authorities: Vec<CertificateDer<'static>>,
+) -> std::result::Result<ClientConfig, rustls::Error> {
+    let provider = Arc::new(auth::crypto_provider());
+    let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+    let mut roots = RootCertStore::empty();
+    authorities.into_iter().try_for_each(|authority| roots.add(authority))?;
+    let trusts_system = roots.is_empty() && settings.web_service_port_tls.is_some();
+    let by_system = trusts_system.then(|| builder.clone().with_platform_verifier().ok());
+    let builder = by_system.flatten().unwrap_or_else(|| builder.with_root_certificates(roots));
+    let Some(Identity { chain, key }) = identity else { return Ok(builder.with_no_client_auth()) };
+    let certified = CertifiedKey::new(chain, provider.key_provider.load_private_key(key)?);
+    Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(certified))))
+}
+
+/// Gives `None` unless the text holds at least one certificate, and none that is damaged.
+fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
+    let found: Option<Vec<_>> = CertificateDer::pem_slice_iter(pem).map(|certificate| certificate.ok()).collect();
+    found.filter(|found| !found.is_empty())
+}
+
+fn authorities(settings: &Settings) -> io::Result<Vec<CertificateDer<'static>>> {
     let (key, path) = match (&settings.broker_client_trust_certs_file_path, &settings.tls_trust_certs_file_path) {
         _ if settings.web_service_port_tls.is_none() => return Ok(Vec::new()),
         (Some(path), _) => ("brokerClientTrustCertsFilePath", path),
         (None, Some(path)) => ("tlsTrustCertsFilePath", path),
         (None, None) => return Ok(Vec::new()),
     };
-    let found = Certificate::from_pem_bundle(&read(key, path)?).ok().filter(|found| !found.is_empty());
+    let found = certificates(&read(key, path)?);
     found.ok_or_else(|| io::Error::other(format!("{key}: expected certificates in PEM")))
 }
 
@@ -155,8 +189,10 @@ fn own_credentials(settings: &Settings) -> io::Result<(Option<HeaderValue>, Opti
     let header =
         header.map(HeaderValue::try_from).transpose().map_err(|_| invalid("the token is not one line of text"))?;
     let Some((certificate, key)) = field("tlsCertFile").zip(field("tlsKeyFile")) else { return Ok((header, None)) };
-    let identity = Identity::from_pem(&[file(certificate)?, file(key)?].join(&b'\n'));
-    Ok((header, Some(identity.map_err(|_| invalid("expected a certificate and a private key in PEM"))?)))
+    let pem = [file(certificate)?, file(key)?].join(&b'\n');
+    let found = certificates(&pem).zip(PrivateKeyDer::from_pem_slice(&pem).ok());
+    let (chain, key) = found.ok_or_else(|| invalid("expected a certificate and a private key in PEM"))?;
+    Ok((header, Some(Identity { chain, key })))
 }
 
 /// The forms that Pulsar's plugins take: a JSON object, `name:value,name:value`, or a bare token.

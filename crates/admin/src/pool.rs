@@ -3,12 +3,13 @@
 //! A lease is charged to the budget, so that caches and producers make room for it. It waits only for its own pool and never
 //! for the budget, because the admin API must still answer when traffic has spent the budget.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use budget::{Budget, Reservation};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::refusal::{Refusal, Result};
 
@@ -23,6 +24,12 @@ const SMALL_DIVISOR: usize = 64;
 
 const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A request that has waited this long for room has slow clients cut off.
+const SHORT_WAIT: Duration = Duration::from_secs(1);
+
+/// For how long in all a client may be waited for, to send a body or to read a reply, if others need its memory.
+pub(crate) const CLIENT_TIME_MAX: Duration = Duration::from_secs(5);
+
 /// A semaphore counts in `u32`, so each permit stands for this many bytes.
 const PERMIT_BYTES: usize = 1024;
 
@@ -31,6 +38,24 @@ pub(crate) struct Pool {
     budget: Budget,
     small: Queue,
     large: Queue,
+    /// How many requests have waited for longer than [`SHORT_WAIT`].
+    waiting: watch::Sender<usize>,
+}
+
+/// Counts as one of a pool's waiting requests until it is dropped.
+struct Waiting<'a>(&'a watch::Sender<usize>);
+
+impl<'a> Waiting<'a> {
+    fn new(count: &'a watch::Sender<usize>) -> Self {
+        count.send_modify(|count| *count += 1);
+        Self(count)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
 }
 
 #[derive(Clone)]
@@ -63,7 +88,7 @@ impl Pool {
     pub(crate) fn new(budget: &Budget, divisor: usize) -> Self {
         let small = Queue::new(budget.limit() / SMALL_DIVISOR);
         let large = Queue::new(budget.limit() / divisor);
-        Self { budget: budget.clone(), small, large }
+        Self { budget: budget.clone(), small, large, waiting: watch::Sender::new(0) }
     }
 
     /// How many bytes its large leases may hold together.
@@ -79,10 +104,22 @@ impl Pool {
     pub(crate) async fn lease(&self, bytes: usize) -> Result<Lease> {
         let mut permit = None;
         if let Some(queue) = self.queue_for(bytes) {
-            let acquire = queue.semaphore.clone().acquire_many_owned(queue.permits_for(bytes));
-            permit = timeout(WAIT_TIMEOUT, acquire).await.map_err(|_| exhausted())?.ok();
+            let mut acquire = pin!(queue.semaphore.clone().acquire_many_owned(queue.permits_for(bytes)));
+            let mut outcome = timeout(SHORT_WAIT, &mut acquire).await;
+            if outcome.is_err() {
+                let _waiting = Waiting::new(&self.waiting);
+                outcome = timeout(WAIT_TIMEOUT - SHORT_WAIT, acquire).await;
+            }
+            permit = outcome.map_err(|_| exhausted())?.ok();
         }
         Ok(Lease { pool: self.clone(), permit, charge: self.budget.charge(bytes) })
+    }
+
+    /// Returns once `deadline` has passed and a request is waiting for room.
+    pub(crate) async fn needed_after(&self, deadline: Instant) {
+        sleep_until(deadline).await;
+        // This cannot fail, since the pool holds the sender.
+        let _ = self.waiting.subscribe().wait_for(|&count| count > 0).await;
     }
 
     fn queue_for(&self, bytes: usize) -> Option<&Queue> {
@@ -96,6 +133,10 @@ pub(crate) fn exhausted() -> Refusal {
 }
 
 impl Lease {
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.charge.bytes()
     }

@@ -91,7 +91,9 @@ impl Admin {
         let Some(tls) = tls else { return self.serve_requests(socket, Connection::default(), stop).await };
         let deadline = Duration::from_secs(self.cluster.settings().handshake_timeout_seconds);
         match timeout(deadline, tls.accept(socket)).await {
-            Ok(Ok((stream, peer))) => self.serve_requests(stream, Connection { peer, is_tls: true }, stop).await,
+            Ok(Ok((stream, peer))) => {
+                self.serve_requests(stream, Connection { peer, is_tls: true, ..Connection::default() }, stop).await
+            }
             Ok(Err(error)) => tracing::debug!("a TLS handshake on the web port failed: {error}"),
             Err(_) => tracing::debug!("a TLS handshake on the web port timed out"),
         }
@@ -103,6 +105,7 @@ impl Admin {
     {
         let settings = self.cluster.settings();
         let idle = Duration::from_millis(settings.http_server_idle_timeout);
+        let abort = connection.abort.clone();
         let service = service_fn(move |request: Request<Incoming>| {
             let has_body = !request.body().is_end_stream();
             let answer = self.gate.clone().answer(request.map(axum::body::Body::new), connection.clone());
@@ -121,10 +124,14 @@ impl Admin {
             let mut timed = TimeoutWriter::new(&mut stream);
             timed.set_timeout(Some(idle));
             let mut exchanges = pin!(builder.serve_connection(TokioIo::new(Box::pin(timed)), service));
-            if stop.run_until_cancelled(exchanges.as_mut()).await.is_none() {
-                exchanges.as_mut().graceful_shutdown();
-                let _ = exchanges.await;
-                return;
+            tokio::select! {
+                _ = exchanges.as_mut() => {}
+                () = abort.cancelled() => return,
+                () = stop.cancelled() => {
+                    exchanges.as_mut().graceful_shutdown();
+                    let _ = exchanges.await;
+                    return;
+                }
             }
         }
         let _ = timeout(LINGER, stream.shutdown()).await;

@@ -135,6 +135,11 @@ impl Registry {
         Ok(all)
     }
 
+    /// The size of all that [`Registry::all`] would give, found without reading it.
+    pub async fn stored_bytes(&self, topic: &TopicName) -> Result<usize, Error> {
+        Ok(self.history(topic).await?.head.bytes as usize)
+    }
+
     /// The version that is the same as `schema`.
     pub async fn find(&self, topic: &TopicName, schema: &Schema) -> Result<Option<Version>, Error> {
         let fingerprint = self.fingerprint(schema).await?;
@@ -207,11 +212,14 @@ impl Registry {
     ) -> Result<Option<Version>, Error> {
         let mut schema = schema;
         if let Some(plain) = schema.filter(|schema| schema.kind == Kind::None) {
-            if let Some(version) = self.find(topic, plain).await? {
+            let fingerprint = self.fingerprint(plain).await?;
+            let history = self.history(topic).await?;
+            let needs_type = policies.schema_validation_enforced && history.has_type();
+            if let Some(version) = history.find(&fingerprint).filter(|_| !needs_type) {
                 return Ok(Some(version));
             }
             // Plain bytes can only be a topic's first version. Otherwise they count as no schema.
-            if !policies.schema_auto_update || self.history(topic).await?.has_type() {
+            if !policies.schema_auto_update || history.has_type() {
                 schema = None;
             }
         }

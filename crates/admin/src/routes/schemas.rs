@@ -15,9 +15,6 @@ use crate::refusal::Refusal;
 use crate::reply::{Reply, Result};
 use crate::table::Table;
 
-/// The most that the registry keeps for one topic.
-const ALL_VERSIONS_BYTES_MAX: usize = 16 << 20;
-
 pub(super) fn add(table: &mut Table) {
     table
         .under(&["/admin/v2/schemas/{tenant}/{namespace}/{topic}"])
@@ -95,7 +92,8 @@ async fn show(call: Call) -> Result {
 
 async fn all_versions(call: &Call) -> Result<Vec<Stored>> {
     let name = subject(call).await?;
-    call.memory.wait_for_room(ALL_VERSIONS_BYTES_MAX).await?;
+    // The versions are held once as they are stored, and once as JSON.
+    call.memory.wait_for_room(2 * call.cluster.schemas().stored_bytes(&name).await?).await?;
     let all = call.cluster.schemas().all(&name).await?;
     call.memory.reserve(all.iter().map(|stored| stored.schema.data.len()).sum())?;
     Ok(all)

@@ -84,6 +84,7 @@ async fn a_full_history_refuses_new_versions_and_still_knows_the_old() {
             .contains("a topic may have")
     );
     assert_eq!(registry.upload(&topic, &large(3), AlwaysCompatible).await, Ok(Version(3)));
+    assert_eq!(registry.stored_bytes(&topic).await, Ok(count * schema::SCHEMA_BYTES_MAX));
 }
 
 #[tokio::test]
@@ -95,7 +96,8 @@ async fn plain_bytes_get_the_first_version_and_restrict_nobody() {
     assert_eq!(registry.for_producer(&topic, Some(&plain), &policies).await, Ok(Some(Version(0))));
     assert_eq!(registry.for_producer(&topic, None, &policies).await, Ok(None));
     assert_eq!(registry.for_producer(&topic, Some(&numbered(0)), &policies).await, Ok(Some(Version(1))));
-    assert_eq!(registry.for_producer(&topic, Some(&plain), &policies).await, Ok(Some(Version(0))));
+    assert!(registry.for_producer(&topic, Some(&plain), &policies).await.is_err());
+    assert_eq!(registry.for_producer(&topic, Some(&plain), &Effective::default()).await, Ok(Some(Version(0))));
 
     let typed = TopicName::parse("typed").unwrap();
     registry.upload(&typed, &numbered(0), Full).await.unwrap();
