@@ -135,11 +135,13 @@ def test_an_expired_certificate_fails_validation_and_a_start_says_so(tmp_path, k
         assert expiry_metric(broker) == pytest.approx(time.time() - 3 * 86400, abs=3600)
 
 
-def test_a_cluster_refuses_a_version_1_certificate_of_its_own(keys):
+def test_a_cluster_refuses_a_version_1_certificate_only_if_it_has_no_plain_web_port(keys):
     certificate, key = version_1(keys, "old-broker")
     options = ["--validate", "--set=webServicePortTls=0", f"--set=tlsCertificateFilePath={certificate}", f"--set=tlsKeyFilePath={key}"]
     assert "valid" in output("standalone", *options)
-    assert "version 3" in failure("broker", *options, "--set=metadataStoreUrl=zk:127.0.0.1:1", "--set=objectStoreUrl=file:///unused")
+    options += ["--set=metadataStoreUrl=zk:127.0.0.1:1", "--set=objectStoreUrl=file:///unused"]
+    assert "valid" in output("broker", *options)
+    assert "version 3" in failure("broker", *options, "--set=webServicePort=")
 
 
 def test_sighup_reads_certificates_keys_and_passwords_again_and_keeps_those_that_fail(tmp_path, keys):

@@ -149,7 +149,11 @@ fn pass_over(folded_key: &str, line: &file::Line, settings: &Settings) -> Result
         Some(real) if typos::is_about_security(real) => Err(format!(
             "there is no such setting, and a misspelt security setting is not ignored; did you mean {real}?"
         )),
-        nearest => Ok(Ignored { key, nearest, deserves_warning: nearest.is_some() || !pulsar::is_tuning(folded_key) }),
+        nearest => {
+            let is_harmless =
+                pulsar::is_tuning(folded_key) && !pulsar::asks_for_protection(folded_key, value, settings);
+            Ok(Ignored { key, nearest, deserves_warning: nearest.is_some() || !is_harmless })
+        }
     }
 }
 

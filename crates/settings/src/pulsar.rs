@@ -43,7 +43,18 @@ const REQUESTS: &[(&str, &[&str])] = &[
     ("brokerClientTlsKeyStore", &[]), ("brokerClientTlsKeyStorePassword", &[]), ("brokerClientTlsProtocols", &[]),
     ("brokerClientTlsTrustStore", &[]), ("brokerClientTlsTrustStorePassword", &[]), ("tlsAllowInsecureConnection", OFF),
     ("tlsKeyStore", &[]), ("tlsKeyStorePassword", &[]), ("tlsTrustStore", &[]), ("tlsTrustStorePassword", &[]),
+    ("bookkeeperClientAuthenticationParameters", &[]), ("bookkeeperClientAuthenticationPlugin", &[]),
+    ("bookkeeperTLSCertificateFilePath", &[]), ("bookkeeperTLSKeyFilePath", &[]), ("bookkeeperTLSTrustCertsFilePath", &[]),
+    ("brokerClientSslFactoryPlugin", &["org.apache.pulsar.common.util.DefaultPulsarSslFactory"]),
+    ("configurationStoreConfigPath", &[]), ("metadataStoreConfigPath", &[]),
+    ("brokerClientAuthenticationPlugin", &[
+        "org.apache.pulsar.client.impl.auth.AuthenticationBasic", "org.apache.pulsar.client.impl.auth.AuthenticationDisabled",
+        "org.apache.pulsar.client.impl.auth.AuthenticationTls", "org.apache.pulsar.client.impl.auth.AuthenticationToken",
+    ]),
 ];
+
+/// A key with one of these words in it asks for protection when it is switched on, however it starts.
+const SECURITY_WORDS: [&str; 5] = ["auth", "encrypt", "sasl", "secur", "tls"];
 
 const ON: &[&str] = &["true"];
 const OFF: &[&str] = &["false"];
@@ -109,7 +120,19 @@ pub(crate) fn asks_for_something(folded_key: &str, value: &str) -> Option<bool> 
     SECURITY_KEYS.iter().any(|key| is_key(key, folded_key)).then_some(false)
 }
 
-/// Whether a key only tunes Pulsar's insides, so that no value of it asks for anything.
+/// Whether a key that is not listed by name switches on a protection that Geminga does not give with these settings.
+pub(crate) fn asks_for_protection(folded_key: &str, value: &str, settings: &Settings) -> bool {
+    let is_given = match folded_key {
+        // A call that came in on the plain web port is passed on to another broker's plain port.
+        "brokerclienttlsenabled" => settings.web_service_port.is_none(),
+        // A broker that calls another over TLS always checks its name.
+        "tlshostnameverificationenabled" => true,
+        _ => false,
+    };
+    !is_given && bool::parse(value) == Ok(true) && SECURITY_WORDS.iter().any(|word| folded_key.contains(word))
+}
+
+/// Whether a key only tunes Pulsar's insides.
 pub(crate) fn is_tuning(folded_key: &str) -> bool {
     TUNING_PREFIXES.split_whitespace().any(|start| folded_key.starts_with(&start.to_ascii_lowercase()))
         || TUNING_SUFFIXES.split_whitespace().any(|end| folded_key.ends_with(&end.to_ascii_lowercase()))

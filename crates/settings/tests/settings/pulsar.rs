@@ -6,6 +6,13 @@ fn a_key_of_pulsars_is_named_only_if_its_value_asks_for_something() {
         ("functionsWorkerEnabled", "False", "true"),
         ("maxSameAddressProducersPerTopic", "0", "5"),
         ("brokerInterceptors", "", "audit"),
+        ("brokerClientTlsEnabled", "false", "true"),
+        ("strictAuthMethod", "false", "true"),
+        ("authenticateOriginalAuthData", "false", "true"),
+        ("bookkeeperTLSClientAuthentication", "false", "true"),
+        ("brokerClient_useTls", "false", "true"),
+        ("brokerClientAuthenticationPlugin", "org.apache.pulsar.client.impl.auth.AuthenticationToken", "my.OAuth2"),
+        ("metadataStoreConfigPath", "", "zookeeper-tls.conf"),
         ("bindAddresses", "", "outside:pulsar://0.0.0.0:16650"),
         ("managedLedgerOffloadDriver", "", "aws-s3"),
         ("subscriptionKeySharedEnable", "true", "false"),
@@ -24,4 +31,10 @@ fn keys_that_tune_pulsars_insides_are_not_named_but_unknown_ones_and_typos_are()
     assert_eq!(load(tuning).unwrap().warning(), None);
     let warning = load("colour=red\nloadBalancerEnabld=false").unwrap().warning().unwrap();
     assert!(warning.ends_with("loadBalancerEnabld (did you mean loadBalancerEnabled?), colour"), "{warning}");
+}
+
+#[test]
+fn a_protection_that_is_given_is_not_named() {
+    let given = "webServicePort=\nbrokerClientTlsEnabled=true\ntlsHostnameVerificationEnabled=true";
+    assert_eq!(load(given).unwrap().warning(), None);
 }
