@@ -5,6 +5,7 @@ import hmac
 import itertools
 import json
 import signal
+import threading
 import time
 import uuid
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ import pulsar
 import pytest
 from harness import Broker, eventually, free_port
 from test_cluster import SESSION_S, storage, traffic, zookeeper
+from test_why import producer_waits
 from wire import CLOSE_CONSUMER, CLOSE_PRODUCER, EXCLUSIVE, LOOKUP, SHARED, Connection, Producer, Refused, numbers
 
 REDIRECT, CONNECT, FAILED = range(3)  # Answers to a lookup.
@@ -307,3 +309,18 @@ def test_brokers_say_that_a_store_is_away_and_recover_by_themselves(stores, away
                 server.start()
         eventually(lambda: all(broker.request("GET", "brokers/ready").ok for broker in brokers), 60, "all are ready")
         assert len(owner.admin("GET", "brokers/standalone")) == 2
+
+
+def test_a_paused_object_store_shows_as_a_slow_sync_and_then_as_a_wait_for_memory(stores):
+    with stores.cluster(1, memoryBudgetMB=32) as (broker,):
+        topic = "persistent://public/default/t"
+        producer = Connection(broker.port).producer(topic, "p")
+        sender = threading.Thread(target=producer.send_all, args=([bytes(100_000)] * 200,))
+        stores.store.process.send_signal(signal.SIGSTOP)
+        try:
+            sender.start()
+            eventually(lambda: producer_waits(broker, topic) == {("slow_sync", None), ("memory", "p")})
+        finally:
+            stores.store.process.send_signal(signal.SIGCONT)
+        sender.join()
+        assert producer_waits(broker, topic) == set()

@@ -20,6 +20,8 @@ pub(crate) enum Need {
     Minio,
     ZooKeeper,
     Openssl,
+    /// Sets the wall clock of one process.
+    Faketime,
     CargoDeny,
     CargoSemverChecks,
 }
@@ -37,6 +39,7 @@ impl Need {
             Self::Minio => "MinIO",
             Self::ZooKeeper => "ZooKeeper",
             Self::Openssl => "openssl",
+            Self::Faketime => "faketime",
             Self::CargoDeny => "cargo-deny",
             Self::CargoSemverChecks => "cargo-semver-checks",
         }
@@ -60,6 +63,7 @@ impl Need {
                 has("java") && Path::new("/usr/share/java/zookeeper.jar").is_file(),
                 "ZooKeeper: sudo apt-get install zookeeper",
             ),
+            Self::Faketime => (has("faketime"), "faketime: sudo apt-get install faketime"),
             Self::Openssl => (has("openssl"), "openssl: sudo apt-get install openssl"),
             Self::CargoDeny => {
                 (cargo_deny().is_file() || conda().is_some(), "cargo-deny: cargo install --locked cargo-deny")
@@ -88,7 +92,7 @@ impl Need {
             Self::Minio => install_from_conda_forge("minio-server", "minio", &minio(), log),
             Self::CargoDeny => install_from_conda_forge("cargo-deny", "cargo-deny", &cargo_deny(), log),
             Self::CargoSemverChecks => install_cargo_semver_checks(log),
-            Self::ZooKeeper | Self::Openssl => Ok(()),
+            Self::ZooKeeper | Self::Openssl | Self::Faketime => Ok(()),
         }
     }
 }

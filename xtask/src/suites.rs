@@ -28,6 +28,7 @@ pub(crate) fn tests() -> Result<Vec<Step>> {
         let also: &[Need] = match subject.split('_').next() {
             Some("cluster") => &[Need::ZooKeeper, Need::Minio],
             Some("java") => &[Need::Pulsar],
+            Some("clock") => &[Need::Faketime],
             Some("go") => &[Need::GoClient],
             Some("rust") => &[Need::RustClient],
             Some("features" | "security") => &[Need::Openssl],
