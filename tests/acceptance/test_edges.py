@@ -156,3 +156,15 @@ def test_messages_that_were_published_before_any_subscription_outlast_idle_clean
         Connection(own.port).subscribe(f"{TOPIC}-empty", EXCLUSIVE, extra=READER).close()
         eventually(lambda: own.admin("GET", "persistent/public/default") == [TOPIC])
         assert numbers(Connection(own.port).subscribe(TOPIC, SHARED, permits=10).take(2)) == [0, 1]
+
+
+def test_a_partial_ack_that_there_is_no_room_for_is_not_confirmed(connect, topic):
+    consumer = connect().subscribe(topic, EXCLUSIVE, permits=1000)
+    connect().producer(topic).send_all([[1, 2]] * 200)
+    # The longest ack set that a batch can have takes 125 KB.
+    longest = [2] + [0] * 15_000 + [1]
+    deliveries = consumer.take(200)
+    consumer.ack(deliveries[:100], unacked_bits=longest)
+    with pytest.raises(AssertionError, match="too many partly acked batches"):
+        consumer.ack(deliveries[100:], unacked_bits=longest)
+    consumer.ack(deliveries)

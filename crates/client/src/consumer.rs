@@ -56,6 +56,8 @@ pub struct Consumer {
     /// What the broker has left on this connection. A batch may overdraw it.
     permits: i64,
     unsent_acks: Vec<MessageIdData>,
+    /// Whether it has acked anything, which only a close confirms.
+    has_acked: bool,
     /// The last entry that a reader was given.
     position: Option<MessageId>,
 }
@@ -69,6 +71,7 @@ impl Consumer {
             permits_wanted: 0,
             permits: 0,
             unsent_acks: Vec::new(),
+            has_acked: false,
             position: None,
         };
         while consumer.attachment.connection().is_none() {
@@ -87,6 +90,7 @@ impl Consumer {
     /// Queues acks, which leave when the consumer next waits. Only [`close`](Self::close) confirms them.
     pub fn ack(&mut self, ids: impl IntoIterator<Item = MessageIdData>) {
         self.unsent_acks.extend(ids);
+        self.has_acked |= !self.unsent_acks.is_empty();
     }
 
     /// Waits for the next event. It is safe to cancel, and an error is final.
@@ -123,14 +127,12 @@ impl Consumer {
     }
 
     /// Detaches, once the broker has confirmed the acks. Messages on their way go back to the subscription. Between two
-    /// connections it returns at once, with an error if there are acks that it could not send.
+    /// connections it returns at once, with an error if it has acks that it cannot have confirmed.
     pub async fn close(mut self) -> Result<()> {
         let consumer_id = self.request.consumer_id;
         let Some(connection) = self.attachment.connection() else {
-            return match self.unsent_acks.len() {
-                0 => Ok(()),
-                _ => Err(Error::Disconnected("the broker is out of reach".into())),
-            };
+            let is_unconfirmed = !self.unsent_acks.is_empty() || (self.has_acked && self.request.durable());
+            return if is_unconfirmed { Err(Error::Disconnected("the broker is out of reach".into())) } else { Ok(()) };
         };
         let last = self.unsent_acks.pop();
         write_acks(connection.output(), consumer_id, &mut self.unsent_acks);

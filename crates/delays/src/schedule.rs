@@ -265,6 +265,11 @@ impl<T: Copy> Delays<T> {
                     let unread = offset_of(places.start)..offset_of(places.end);
                     reading = Some(Reading { stretch: number, unread, times: DueTimes::NONE });
                 }
+                // An entry that was acked since is not read, as it may have been skipped for being unreadable.
+                if let Some(Reading { unread, .. }) = &mut reading {
+                    unread.start =
+                        unread.clone().find(|&offset| stretch.is_stored(place(offset))).unwrap_or(unread.end);
+                }
                 match &reading {
                     Some(_) if stretch.stored == 0 => {}
                     Some(reading) if reading.unread.is_empty() => stretch.stored_times = reading.times,
@@ -308,10 +313,16 @@ impl<T: Copy> Delays<T> {
 
     /// Takes in all that the log has of the offsets `read`, in rising order. It may be only the start of what is
     /// [wanted](Self::wanted). It stops after `due_max` entries that are due, which the next
-    /// [`release`](Self::release) gives out.
-    pub fn load(&mut self, read: Range<u64>, entries: impl IntoIterator<Item = Delayed<T>>, mut due_max: usize) {
+    /// [`release`](Self::release) gives out. Returns the offsets that the log has lost, which are forgotten here.
+    pub fn load(
+        &mut self,
+        read: Range<u64>,
+        entries: impl IntoIterator<Item = Delayed<T>>,
+        mut due_max: usize,
+    ) -> Vec<u64> {
+        let mut lost = Vec::new();
         let Some(mut reading) = self.sweep.reading.take_if(|reading| read.contains(&reading.unread.start)) else {
-            return;
+            return lost;
         };
         let cutoff = self.sweep.cutoff;
         let room = self.loaded_max.saturating_sub(self.totals.loaded).saturating_add(LOADED_PER_STRETCH);
@@ -331,8 +342,10 @@ impl<T: Copy> Delays<T> {
                         stretch.loaded.push(Loaded::new(entry, false));
                         due_max -= 1;
                     }
-                    // The log has lost the entry.
-                    None => stretch.unstore(place(offset)),
+                    None => {
+                        stretch.unstore(place(offset));
+                        lost.push(offset);
+                    }
                 }
             }
             let already = stretch.loaded.iter().filter(|entry| entry.due > cutoff).count();
@@ -345,6 +358,7 @@ impl<T: Copy> Delays<T> {
             later[kept..].iter().for_each(|entry| reading.times.include(DueTimes::at(entry.due)));
         });
         self.sweep.reading = self.stretches.contains_key(&reading.stretch).then_some(reading);
+        lost
     }
 
     /// Summarizes the stretches below `position` that have changed, if all their unacked entries are here. That also

@@ -92,7 +92,9 @@ impl Dispatcher {
             item: (record.key_hash, Weight::of(record)),
         };
         let due_max = self.look_ahead_left().clamp(READ_MIN, STRETCH) as usize;
-        self.delays.load(read.clone(), records.iter().map(entry), due_max);
+        for lost in self.delays.load(read.clone(), records.iter().map(entry), due_max) {
+            self.discard(lost);
+        }
         !read.is_empty()
     }
 

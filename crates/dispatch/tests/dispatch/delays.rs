@@ -175,3 +175,22 @@ fn a_failed_read_of_due_entries_is_tried_again() {
     rig.reads_fail = false;
     assert_eq!((rig.sleep(), rig.take(consumer)), (100, vec![0]));
 }
+
+#[test]
+fn delayed_entries_that_are_damaged_or_gone_hold_up_neither_the_others_nor_the_cursor() {
+    for is_damage in [true, false] {
+        let mut rig = Rig::new();
+        let consumer = rig.add(Kind::Shared, 10_000);
+        (0..4096).for_each(|_| _ = rig.publish_with(|record| record.deliver_at = START + 1000));
+        rig.settle();
+        *(if is_damage { &mut rig.damaged } else { &mut rig.lost }) = 3000..3100;
+        rig.now += 1000;
+        rig.settle();
+        rig.damaged.clone().for_each(|offset| _ = rig.skip(offset));
+        rig.now += 10_000;
+        let delivered = rig.take(consumer);
+        assert!(delivered.iter().copied().eq((0..3000).chain(3100..4096)), "{is_damage}: {}", delivered.len());
+        delivered.into_iter().for_each(|offset| _ = rig.ack(offset));
+        assert_eq!(rig.cursor().first_unacked(), 4096);
+    }
+}

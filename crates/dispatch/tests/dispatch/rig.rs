@@ -22,6 +22,10 @@ pub(crate) struct Rig {
     pub(crate) actions: Actions,
     pub(crate) reads: Vec<Read>,
     pub(crate) reads_fail: bool,
+    /// A read that starts among these fails, and one that starts before them stops short.
+    pub(crate) damaged: std::ops::Range<u64>,
+    /// The log no longer has these.
+    pub(crate) lost: std::ops::Range<u64>,
 }
 
 impl Deref for Rig {
@@ -57,6 +61,8 @@ impl Rig {
             actions,
             reads: Vec::new(),
             reads_fail: false,
+            damaged: 0..0,
+            lost: 0..0,
         }
     }
 
@@ -114,11 +120,18 @@ impl Rig {
                 continue;
             }
             self.reads.push(read);
-            if self.reads_fail {
+            if self.reads_fail || self.damaged.contains(&read.from) {
                 self.dispatcher.read_failed(read.tag, self.now);
             } else {
-                let records = &self.log[read.from as usize..][..read.count];
-                self.dispatcher.read_done(read.tag, records, read.from + read.count as u64);
+                let wanted = read.from..read.from + read.count as u64;
+                let through = if wanted.contains(&self.damaged.start) && !self.damaged.is_empty() {
+                    self.damaged.start
+                } else {
+                    wanted.end
+                };
+                let mut records = self.log[read.from as usize..through as usize].to_vec();
+                records.retain(|record| !self.lost.contains(&record.offset));
+                self.dispatcher.read_done(read.tag, &records, through);
             }
         }
     }

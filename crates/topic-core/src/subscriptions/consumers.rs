@@ -52,6 +52,16 @@ impl<H: Host> Subscriptions<H> {
         self.by_consumer.get(&consumer).copied().ok_or(Refusal::ConsumerNotFound)
     }
 
+    /// Succeeds if the consumer is attached, and all of its acks since it last asked have been taken.
+    pub(crate) fn confirm(&mut self, id: ConsumerId) -> Result<(), Refusal> {
+        let subscription = self.of_consumer(id)?;
+        let consumer = self.by_id.get_mut(&subscription).and_then(|each| each.consumers.get_mut(&id));
+        if consumer.is_some_and(|consumer| std::mem::take(&mut consumer.has_dropped_ack)) {
+            return Err(Refusal::not_allowed("The subscription has too many partly acked batches to take another"));
+        }
+        Ok(())
+    }
+
     /// Each consumer, with its subscription's name.
     pub(crate) fn sinks(&self) -> impl Iterator<Item = (ConsumerId, &str, &H::Sink)> {
         self.by_id.values().flat_map(|subscription| {

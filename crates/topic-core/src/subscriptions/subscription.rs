@@ -72,6 +72,8 @@ pub(super) struct Consumer<H: Host> {
     pub(super) epoch: Option<u64>,
     pub(super) read_compacted: bool,
     pub(super) is_told_of_end: bool,
+    /// The cursor had no room for one of its acks of part of a batch, which its next receipt must say.
+    pub(super) has_dropped_ack: bool,
     pub(super) figures: ConsumerFigures,
 }
 
@@ -170,6 +172,7 @@ impl<H: Host> Subscription<H> {
             epoch: new.epoch.filter(|_| self.is_in_order()),
             read_compacted: new.read_compacted,
             is_told_of_end: false,
+            has_dropped_ack: false,
             figures: ConsumerFigures { since: context.time(), ..ConsumerFigures::default() },
         };
         self.consumers.insert(id, consumer);
@@ -269,6 +272,10 @@ impl<H: Host> Subscription<H> {
                 }
                 if !cumulative || !unacked_bits.is_empty() {
                     acked += self.progress.ack(log, Ack::Part(offset, unacked_bits), By::Consumer);
+                    let cursor = self.progress.cursor();
+                    if !cursor.is_acked(offset) && cursor.unacked_bits(offset).is_none() {
+                        self.consumers.entry(id).and_modify(|consumer| consumer.has_dropped_ack = true);
+                    }
                 }
             }
             Control::Flow(permits) => {

@@ -1,6 +1,6 @@
 //! Keeps the summaries of delayed entries among the log's values, so that a restart need not read those entries again.
 //!
-//! They are only a cache. A page that is missing or out of date costs reads, and never changes what is delivered.
+//! They are only a cache. A page that is missing, or has been overtaken by acks, costs reads and changes nothing else.
 
 use delays::Summaries;
 use entry::{Flags, Record};

@@ -20,7 +20,7 @@ impl<H: Host> TopicCore<H> {
                 subscriptions.detach(context, id);
                 Ok(())
             }
-            Request::ConfirmConsumer(id) => subscriptions.of_consumer(id).map(drop),
+            Request::ConfirmConsumer(id) => subscriptions.confirm(id),
             _ if self.is_closing => Err(Refusal::Closed),
 
             Request::AttachProducer(new, link) => return self.attach_producer(new, link, reply),
