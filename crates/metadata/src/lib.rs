@@ -48,6 +48,11 @@ pub trait Metadata: Send + Sync + 'static {
     /// always there.
     async fn scan(&self, folder: &str) -> Result<Vec<(String, Record)>, Error>;
 
+    /// The keys that [`Metadata::scan`] would give. A store that has to fetch values overrides this, and fetches none.
+    async fn scan_keys(&self, folder: &str) -> Result<Vec<String>, Error> {
+        Ok(self.scan(folder).await?.into_iter().map(|(key, _)| key).collect())
+    }
+
     /// Applies all operations or none, durably, and gives each one's record's version afterwards (`None`: absent).
     ///
     /// Dropping the future leaves the outcome unknown.

@@ -4,6 +4,7 @@
 //! fingerprints. A version is added together with a compare-and-set of the head, so brokers cannot number two schemas
 //! alike, and a schema that is already known costs one small read.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -299,9 +300,14 @@ impl Registry {
         if head.is_some_and(|head| head.uploaded) { Ok(()) } else { self.remove(records).await }
     }
 
-    /// Forgets every topic of a namespace.
+    /// Forgets every topic of a namespace. It holds the records of one topic at a time.
     pub async fn purge_namespace(&self, namespace: &NamespaceName) -> Result<(), Error> {
-        self.remove(self.store.scan(&namespace_folder(namespace)).await?).await
+        let keys = self.store.scan_keys(&namespace_folder(namespace)).await?;
+        let folders: BTreeSet<_> = keys.iter().filter_map(|key| Some(key.rsplit_once('/')?.0)).collect();
+        for folder in folders {
+            self.remove(self.store.scan(folder).await?).await?;
+        }
+        Ok(())
     }
 
     /// Heads go first, so that none ever lists a version that is gone. A record that has changed is someone else's.

@@ -75,6 +75,11 @@ impl Metadata for ZooKeeperStore {
         nodes.into_iter().map(|(key, node)| decode(&key, node).map(|(record, _)| (key, record))).collect()
     }
 
+    async fn scan_keys(&self, folder: &str) -> Result<Vec<String>, Error> {
+        check_folder(folder)?;
+        self.records.scan_keys(folder).await.map_err(Error::Unavailable)
+    }
+
     async fn commit(&self, transaction: Transaction) -> Result<Vec<Option<Version>>, Error> {
         transaction.validate()?;
         let token_node = transaction.required_lock().and_then(|id| self.locks.token_node(id));

@@ -112,8 +112,8 @@ impl Tree {
         Ok(self.children(self.folder_path(folder)).await?.iter().filter_map(|path| self.key(path)).collect())
     }
 
-    /// The nodes at any depth in the folder, sorted by key.
-    pub(crate) async fn scan(&self, folder: &str) -> Result<Vec<(String, Node)>, String> {
+    /// The keys at any depth in the folder, sorted.
+    pub(crate) async fn scan_keys(&self, folder: &str) -> Result<Vec<String>, String> {
         let mut folders = vec![self.folder_path(folder)];
         let mut keys = Vec::new();
         while !folders.is_empty() {
@@ -126,6 +126,12 @@ impl Tree {
             }
         }
         keys.sort();
+        Ok(keys)
+    }
+
+    /// The nodes at any depth in the folder, sorted by key.
+    pub(crate) async fn scan(&self, folder: &str) -> Result<Vec<(String, Node)>, String> {
+        let keys = self.scan_keys(folder).await?;
         let reads: Vec<_> = keys.chunks(READS_PER_REQUEST).map(|keys| self.get_all(keys)).collect();
         stream::iter(reads).buffered(REQUESTS_IN_FLIGHT).try_concat().await
     }

@@ -86,6 +86,10 @@ impl Metadata for ConditionalStore {
         self.store.scan(folder).await
     }
 
+    async fn scan_keys(&self, folder: &str) -> Result<Vec<String>, Error> {
+        self.store.scan_keys(folder).await
+    }
+
     async fn commit(&self, mut transaction: Transaction) -> Result<Vec<Option<Version>>, Error> {
         let count = transaction.operations().len();
         self.conditions.add_to(&mut transaction);
