@@ -26,7 +26,7 @@ pub(crate) fn tests() -> Result<Vec<Step>> {
     for file in &files {
         let Some(subject) = file.strip_prefix("test_") else { continue };
         let also: &[Need] = match subject.split('_').next() {
-            Some("cluster") => &[Need::ZooKeeper, Need::Minio],
+            Some("cluster") => &[Need::ZooKeeper, Need::Minio, Need::Openssl],
             Some("java") => &[Need::Pulsar],
             Some("clock") => &[Need::Faketime],
             Some("go") => &[Need::GoClient],

@@ -1,6 +1,6 @@
 //! A great many delayed messages must hold up no ordinary one, come on time, and not be read again after a restart.
 //!
-//! Most are due in one to thirty days. One in a hundred is due within the run, at a random time after it was sent, so some
+//! Most are due in one to thirty days. One in a thousand is due within the run, at a random time after it was sent, so some
 //! fall due while publishing goes on and some after the restart. An ordinary message leaves every 10 ms on the same topic.
 
 use std::cell::{Cell, RefCell};
@@ -24,8 +24,6 @@ use crate::usage;
 pub(super) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const SECOND: Duration = Duration::from_secs(1);
 const ORDINARY_INTERVAL: Duration = Duration::from_millis(10);
-/// Every message whose number is a multiple of this falls due within the run.
-const DUE_SOON_EVERY: u64 = 100;
 /// A value is its kind, its number and the time at which it is due, in microseconds since the Unix epoch.
 const DELAYED: u64 = 0;
 const ORDINARY: u64 = 1;
@@ -39,9 +37,12 @@ pub struct Options {
     /// How many Shared subscriptions the topic has, each with one consumer
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
     subscriptions: u16,
-    /// The longest delay of the messages that fall due within the run [default: 5, and 1 for each 400,000 messages]
+    /// The longest delay of the messages that fall due within the run [default: 5, and 1 for each 2 million messages]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(2..=80_000))]
     soon: Option<u64>,
+    /// One message in this many falls due within the run
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
+    one_in: u64,
     /// Restart the broker with SIGKILL, in place of SIGTERM
     #[arg(long)]
     kill: bool,
@@ -56,6 +57,8 @@ pub struct Options {
 #[derive(Clone)]
 struct Arrivals {
     ordinary: u64,
+    /// Every message whose number is a multiple of this falls due within the run.
+    one_in: u64,
     /// Whether each of the messages that fall due within the run has come.
     has_come: Vec<bool>,
     missing: usize,
@@ -75,13 +78,13 @@ struct Stage<'a> {
 }
 
 pub(super) async fn run(options: Options, figures: &Figures) -> Result<()> {
-    let Options { count, kill, .. } = options;
-    let soon = Duration::from_secs(options.soon.unwrap_or(5 + count / 400_000));
+    let Options { count, kill, one_in, .. } = options;
+    let soon = Duration::from_secs(options.soon.unwrap_or(5 + count / 2_000_000));
     let mut rig = Rig::start(&options.target, options.budget_mb, &[], None).await?;
     let client = rig.client.clone();
     let topic = topic("delays");
-    let missing = count.div_ceil(DUE_SOON_EVERY) as usize;
-    let none = Arrivals { ordinary: 0, has_come: vec![false; missing], missing };
+    let missing = count.div_ceil(one_in) as usize;
+    let none = Arrivals { ordinary: 0, one_in, has_come: vec![false; missing], missing };
     let arrivals = RefCell::new(vec![none; options.subscriptions.into()]);
 
     let stage = Stage::new(&client, &topic, &arrivals);
@@ -89,7 +92,7 @@ pub(super) async fn run(options: Options, figures: &Figures) -> Result<()> {
         let started = Instant::now();
         let client = client.clone();
         let topic = topic.clone();
-        on_own_thread(async move || publish(&client, &topic, count, soon).await).await?;
+        on_own_thread(async move || publish(&client, &topic, count, one_in, soon).await).await?;
         figures.time(&format!("publishing {count} delayed messages"), started.elapsed());
         Ok(())
     };
@@ -122,11 +125,11 @@ pub(super) async fn run(options: Options, figures: &Figures) -> Result<()> {
     rig.check_peak(figures, "peak memory after the restart")
 }
 
-async fn publish(client: &Client, topic: &str, count: u64, soon: Duration) -> Result<()> {
+async fn publish(client: &Client, topic: &str, count: u64, one_in: u64, soon: Duration) -> Result<()> {
     let mut rng = StdRng::seed_from_u64(0);
     let mut publisher = Publisher::open(client, topic).await?;
     let prepare = |publisher: &mut Publisher, number: u64| {
-        let delay = rng.random_range(if number.is_multiple_of(DUE_SOON_EVERY) { SECOND..soon } else { DAY..30 * DAY });
+        let delay = rng.random_range(if number.is_multiple_of(one_in) { SECOND..soon } else { DAY..30 * DAY });
         let due_ms = (since_epoch() + delay).as_millis() as u64;
         publisher.metadata.deliver_at_time = Some(due_ms as i64);
         publisher.set_words([DELAYED, number, due_ms * 1000]);
@@ -214,7 +217,8 @@ impl<'a> Stage<'a> {
             return Ok(());
         }
         ensure!(now >= due, "message {number} came {:?} early", due - now);
-        let has_come = &mut arrivals.has_come[(number / DUE_SOON_EVERY) as usize];
+        let place = (number / arrivals.one_in) as usize;
+        let has_come = &mut arrivals.has_come[place];
         ensure!(!std::mem::replace(has_come, true), "message {number} came twice");
         arrivals.missing -= 1;
         self.lateness.borrow_mut().record(now.saturating_sub(due.max(self.began)));

@@ -12,6 +12,10 @@ use crate::{Backoff, Config, Read};
 pub(crate) const READ_MIN: u64 = 32;
 const READ_MAX: u64 = 2048;
 
+/// New records mostly come from memory, and due entries from storage. If they alternated, ordinary messages would fall
+/// behind whenever many delayed ones are both being published and falling due.
+const NEW_READS_PER_REPEAT: u32 = 16;
+
 /// What a read is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -30,6 +34,8 @@ pub(crate) struct Reader {
     through: u64,
     last_tag: u64,
     last_purpose: Purpose,
+    /// How many reads of new records have gone before the read of due entries that is waiting.
+    new_reads_in_a_row: u32,
     outstanding: bool,
     /// This is twice the last read, as long as consumers keep up. Few permits must not mean small reads over a long
     /// run of entries that are not theirs to take.
@@ -82,6 +88,7 @@ impl Reader {
             through: position,
             last_tag: 0,
             last_purpose: Purpose::NewRecords,
+            new_reads_in_a_row: 0,
             outstanding: false,
             stride: 0,
             past_look_ahead: false,
@@ -169,7 +176,7 @@ impl Reader {
     }
 
     /// Starts a read if one is allowed now. `new` has the unread offsets, and how many of them consumers could take.
-    /// `delayed` has the offsets to read again. If both are wanted they are read in turn, so neither holds the other up.
+    /// `delayed` has the offsets to read again. If both are wanted, each gets a share of the reads.
     pub(crate) fn plan(
         &mut self,
         now: u64,
@@ -188,16 +195,18 @@ impl Reader {
         if !self.pace.backoff.is_ready(now) {
             return None;
         }
-        let is_next = !self.has_records() && (delayed.is_none() || self.last_purpose != Purpose::NewRecords);
+        let is_next = !self.has_records() && (delayed.is_none() || self.new_reads_in_a_row < NEW_READS_PER_REPEAT);
         let offsets = if let Some((unread, demand)) = new.filter(|_| is_next) {
             let count = if full { READ_MIN } else { demand.max(self.stride).clamp(READ_MIN, READ_MAX) };
             self.position = unread.start;
             self.past_look_ahead = full;
             self.last_purpose = Purpose::NewRecords;
+            self.new_reads_in_a_row = if delayed.is_some() { self.new_reads_in_a_row + 1 } else { 0 };
             unread.start..unread.end.min(unread.start + count)
         } else {
             let offsets = delayed?;
             self.last_purpose = Purpose::Delayed { from: offsets.start };
+            self.new_reads_in_a_row = 0;
             offsets
         };
         self.outstanding = true;

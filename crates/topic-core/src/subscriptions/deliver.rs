@@ -162,9 +162,10 @@ impl<H: Host> Subscription<H> {
         for traffic in [&mut consumer.figures.sent, &mut self.figures.sent, &mut shared.sent] {
             traffic.add(context.time(), messages, bytes);
         }
-        if consumer.queued.is_empty() && context.pressure >= Pressure::High {
+        if context.pressure > Pressure::Low && consumer.queued.len() < consumer.queued.capacity() / 4 {
             consumer.queued.shrink_to_fit();
         }
+        consumer.recount_queue(&mut self.queue_room);
         if room == Room::Full {
             consumer.is_sink_full = true;
             self.progress.events().set_paused(id, true);
@@ -213,10 +214,8 @@ impl<H: Host> Subscription<H> {
         context.timers.dispatch_at(self.deadline);
     }
 
-    /// About how much memory it holds. It takes time in proportion to the consumers that wait for a read.
+    /// About how much memory it holds.
     pub(super) fn memory_bytes(&self) -> usize {
-        let waiting = self.to_write.iter().filter_map(|id| self.consumers.get(id));
-        let queued: usize = waiting.map(|consumer| consumer.queued.capacity()).sum();
-        self.progress.dispatcher().memory_bytes() + self.reads.memory_bytes() + queued * size_of::<Delivery>()
+        self.progress.dispatcher().memory_bytes() + self.reads.memory_bytes() + self.queue_room * size_of::<Delivery>()
     }
 }

@@ -107,7 +107,10 @@ impl<H: Host> Subscriptions<H> {
             if subscription.to_write.is_empty() {
                 subscription.reads.drop_payloads();
             }
-            subscription.consumers.values_mut().for_each(|consumer| consumer.queued.shrink_to_fit());
+            for consumer in subscription.consumers.values_mut() {
+                consumer.queued.shrink_to_fit();
+                consumer.recount_queue(&mut subscription.queue_room);
+            }
             subscription.recount(&mut self.memory_bytes);
             if let Some(time) = subscription.stalls_at(context).filter(|&time| time > context.time()) {
                 context.schedule_upkeep_at(time);

@@ -43,6 +43,8 @@ pub(super) struct Subscription<H: Host> {
     pub(super) consumers: FxHashMap<ConsumerId, Consumer<H>>,
     /// The consumers that have deliveries queued, and room for them.
     pub(super) to_write: Vec<ConsumerId>,
+    /// The sum of the consumers' `queue_room`.
+    pub(super) queue_room: usize,
     pub(super) reads: Reads,
     pub(super) rate: Bucket,
     /// Since when a dispatch rate has held it back.
@@ -68,6 +70,8 @@ pub(super) struct Consumer<H: Host> {
     pub(super) sink: H::Sink,
     /// Paid for with permits, and waiting for their payloads or for room in the sink.
     pub(super) queued: VecDeque<Delivery>,
+    /// How many deliveries `queued` had room for when it was last counted.
+    queue_room: usize,
     pub(super) is_sink_full: bool,
     pub(super) epoch: Option<u64>,
     pub(super) read_compacted: bool,
@@ -75,6 +79,13 @@ pub(super) struct Consumer<H: Host> {
     /// The cursor had no room for one of its acks of part of a batch, which its next receipt must say.
     pub(super) has_dropped_ack: bool,
     pub(super) figures: ConsumerFigures,
+}
+
+impl<H: Host> Consumer<H> {
+    /// Brings its part of its subscription's `queue_room` up to date.
+    pub(super) fn recount_queue(&mut self, total: &mut usize) {
+        *total = *total - std::mem::replace(&mut self.queue_room, self.queued.capacity()) + self.queued.capacity();
+    }
 }
 
 impl<H: Host> Subscription<H> {
@@ -95,6 +106,7 @@ impl<H: Host> Subscription<H> {
             reads_compacted: false,
             consumers: FxHashMap::default(),
             to_write: Vec::new(),
+            queue_room: 0,
             reads: Reads::default(),
             rate: Bucket::new(context.policies.subscription_dispatch_rate),
             throttled_since: None,
@@ -168,6 +180,7 @@ impl<H: Host> Subscription<H> {
         let consumer = Consumer {
             sink,
             queued: VecDeque::new(),
+            queue_room: 0,
             is_sink_full: false,
             epoch: new.epoch.filter(|_| self.is_in_order()),
             read_compacted: new.read_compacted,
@@ -183,6 +196,7 @@ impl<H: Host> Subscription<H> {
     /// The next active consumer is followed only before the next commit, as it may be leaving too.
     pub(super) fn leave(&mut self, context: &mut Context<H>, id: ConsumerId) -> Option<H::Sink> {
         let consumer = self.consumers.remove(&id)?;
+        self.queue_room -= consumer.queue_room;
         self.close_gaps(context);
         self.progress.events().leave(id);
         self.changed_at = context.time();

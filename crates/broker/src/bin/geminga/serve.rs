@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,8 +14,10 @@ use tracing_subscriber::filter::Targets;
 
 use crate::{allocator, log};
 
-/// Enough reads at once to keep a disk busy. Each thread has a stack and a heap, which the budget does not count.
-const BLOCKING_THREADS_MAX: usize = 64;
+/// Each thread for blocking work has a stack and a heap of its own, which the budget does not count. So a small budget
+/// gets few of them, and a large one enough to keep a disk busy.
+const BLOCKING_THREADS: RangeInclusive<usize> = 12..=64;
+const BUDGET_BYTES_PER_BLOCKING_THREAD: usize = 4 << 20;
 
 /// A file that is no configuration at all has an error in each line.
 const ERRORS_SHOWN_MAX: usize = 50;
@@ -97,8 +100,11 @@ impl Options {
         if loaded.settings.num_io_threads > 0 {
             builder.worker_threads(loaded.settings.num_io_threads);
         }
-        let runtime = builder.enable_all().max_blocking_threads(BLOCKING_THREADS_MAX).thread_name("geminga").build()?;
-        runtime.spawn(allocator::keep_near(loaded.settings.memory_budget_bytes()));
+        let budget_bytes = loaded.settings.memory_budget_bytes();
+        let blocking_threads = budget_bytes / BUDGET_BYTES_PER_BLOCKING_THREAD;
+        builder.max_blocking_threads(blocking_threads.clamp(*BLOCKING_THREADS.start(), *BLOCKING_THREADS.end()));
+        let runtime = builder.enable_all().thread_name("geminga").build()?;
+        runtime.spawn(allocator::keep_near(budget_bytes));
         let outcome = runtime.block_on(async {
             let mut signals = Signals::listen()?;
             let mut hangups = signal(SignalKind::hangup())?;
