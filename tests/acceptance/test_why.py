@@ -11,6 +11,7 @@ from test_features import refusal
 from wire import EXCLUSIVE, KEY_SHARED, SHARED
 
 WAIT_FOR_EXCLUSIVE = {10: 2}
+NOT_DURABLE = {8: 0}
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,36 @@ def test_a_hung_worker_is_named_with_its_last_ack_and_its_oldest_message(broker,
     words = output("why", topic, "--url", broker.web)
     assert f'has held message {message_id} with key "{stuck.key}" unacked for' in words and "Its last ack was at" in words
     assert samples(broker, "geminga_subscription_oldest_unacked_age_seconds", topic=topic)[0] >= 2
+
+
+def test_a_message_that_keeps_coming_back_is_named(broker, connect, topic):
+    consumer = connect().subscribe(topic, SHARED, permits=1000)
+    connect().producer(topic).send_all(range(3))
+    first, poison, last = consumer.take(3)
+    consumer.ack([first, last])
+    for _ in range(4):
+        consumer.redeliver([poison])
+        consumer.take(1)
+    named = "Message {}:{}, the oldest that is unacked, has been redelivered 4 times.".format(*poison.id)
+    assert named in output("why", topic, "--url", broker.web)
+
+
+def test_expired_messages_are_counted_and_no_longer_held(broker, connect, topic):
+    consumer = connect().subscribe(topic, KEY_SHARED, permits=1000)
+    connect().producer(topic).send_all(range(5), key=str)
+    consumer.take(5)
+    broker.admin("POST", f"{topic}/messageTTL", messageTTL=1)
+    eventually(lambda: "5 entries expired before they were acked." in why(broker, topic)["subscriptions"][0]["lines"])
+    assert not why(broker, topic)["subscriptions"][0]["consumers"][0].get("oldestUnacked")
+
+
+def test_a_reader_that_has_all_messages_is_not_said_to_be_stuck(broker, connect, topic):
+    reader = connect().subscribe(topic, EXCLUSIVE, permits=1000, extra=NOT_DURABLE)
+    connect().producer(topic).send_all(range(1))
+    reader.take(1)
+    (answer,) = why(broker, topic)["subscriptions"]
+    assert answer["lines"][0] == "This reader has been sent every message."
+    assert not answer["consumers"][0].get("oldestUnacked")
 
 
 @pytest.mark.parametrize("policy", ["producer_request_hold", "producer_exception"])

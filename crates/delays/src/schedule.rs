@@ -11,7 +11,7 @@ use std::ops::Range;
 use crate::stretch::{self, Loaded, Stretch, place};
 use crate::{Bits, Delayed, DueTimes, STRETCH, Summaries};
 
-/// A read of a stretch may always keep this many entries that are not yet due.
+/// A stretch may always keep this many entries that are not yet due.
 const LOADED_PER_STRETCH: usize = 3;
 
 /// One call of [`Delays::release`] stops after about this many entries and stretches.
@@ -124,11 +124,14 @@ impl<T: Copy> Delays<T> {
     /// Adds an entry. Offsets must rise.
     pub fn insert(&mut self, entry: Delayed<T>) {
         // Half of the room is left for reads, which know better which entries are wanted next.
-        if self.totals.loaded < self.loaded_max / 2 {
-            self.add(entry.offset / STRETCH, entry.due, |stretch| stretch.loaded.push(Loaded::new(entry, false)));
-        } else {
-            self.add(entry.offset / STRETCH, entry.due, |stretch| stretch.store(place(entry.offset), entry.due));
-            self.note_stored(entry.offset / STRETCH, DueTimes::at(entry.due));
+        let has_room = self.totals.loaded < self.loaded_max / 2;
+        let kept = if has_room { usize::MAX } else { LOADED_PER_STRETCH.min(self.loaded_max) };
+        let mut stored_due = None;
+        self.add(entry.offset / STRETCH, entry.due, |stretch| {
+            stored_due = stretch.keep_earliest(Loaded::new(entry, false), kept);
+        });
+        if let Some(due) = stored_due {
+            self.note_stored(entry.offset / STRETCH, DueTimes::at(due));
         }
     }
 

@@ -65,8 +65,25 @@ impl<T> Stretch<T> {
         times
     }
 
+    /// Adds an entry. If `kept` are loaded already, it stores whichever is due last, and gives that one's due time.
+    pub(crate) fn keep_earliest(&mut self, mut entry: Loaded<T>, kept: usize) -> Option<u64> {
+        if self.loaded.len() < kept {
+            self.loaded.push(entry);
+            return None;
+        }
+        // An entry that is due after a stored one would save no read.
+        if entry.due < self.stored_times.first {
+            let later = self.loaded.iter_mut().filter(|loaded| !loaded.pinned && loaded.due > entry.due);
+            if let Some(latest) = later.max_by_key(|loaded| loaded.due) {
+                std::mem::swap(latest, &mut entry);
+            }
+        }
+        self.store(entry.place, entry.due);
+        Some(entry.due)
+    }
+
     /// Adds a stored entry.
-    pub(crate) fn store(&mut self, place: u16, due: u64) {
+    fn store(&mut self, place: u16, due: u64) {
         assert!(self.stored == 0 || self.bits.is_some(), "no entry is added to a stretch that has been passed");
         let (word, bit) = word_and_bit(place);
         self.bits.get_or_insert_default()[word] |= bit;

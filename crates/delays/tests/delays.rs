@@ -277,6 +277,21 @@ fn one_read_serves_several_entries_and_a_restart_repeats_none() {
 }
 
 #[test]
+fn the_first_few_entries_of_each_stretch_to_fall_due_need_no_read() {
+    let mut world = World::new(8);
+    for offset in 0..50 * STRETCH {
+        world.publish(if offset % 1000 == 999 { 2000 } else { 9000 + offset % 77 });
+        world.read_on(1);
+    }
+    world.now = 2000;
+    world.release();
+    assert_eq!((world.out.len() as u64, world.delays.wanted()), (50 * STRETCH / 1000, None));
+    world.ack_what_is_out();
+    world.save();
+    assert!(world.delays.memory_bytes() < 50 * 400, "{}", world.delays.memory_bytes());
+}
+
+#[test]
 fn a_pinned_entry_needs_no_read_and_keeps_its_stretch_from_being_summarized() {
     let unacked = |_| std::array::from_fn(|word| u64::from(word == 0));
     let mut delays = Delays::new(0);

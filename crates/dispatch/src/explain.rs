@@ -67,7 +67,8 @@ impl Dispatcher {
         let in_order = in_order.and_then(|slot| Some((first, slot, self.send_times.of(first)?)));
         let entries = self.in_flight.iter().map(|(offset, held)| (offset, held.slot, held.sent.time(now)));
         for (offset, slot, since) in entries.chain(self.chunks.sent()).chain(in_order) {
-            if let Some(consumer) = consumers.get_mut(&slot) {
+            // An entry that has expired or was skipped stays in flight to hold its key.
+            if let Some(consumer) = consumers.get_mut(&slot).filter(|_| !self.cursor.is_acked(offset)) {
                 let held = OldestUnacked { since, offset };
                 consumer.oldest_unacked = Some(consumer.oldest_unacked.map_or(held, |oldest| oldest.min(held)));
             }

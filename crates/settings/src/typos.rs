@@ -31,6 +31,8 @@ const OTHER_WORDS: [(&str, &str); 11] = [
 
 /// The real key that this one is a near miss of.
 pub(crate) fn nearest(folded_key: &str) -> Option<&'static str> {
+    // A line may have been copied from a container's variables.
+    let folded_key = folded_key.strip_prefix("pulsarprefix").unwrap_or(folded_key);
     let real_keys = Settings::describe().iter().map(|row| row.key).chain(pulsar::SECURITY_KEYS);
     let spellings = real_keys.map(|key| (key, key)).chain(OTHER_WORDS);
     let alike = spellings.filter(|(spelling, _)| spelling.len().abs_diff(folded_key.len()) <= EDITS_MAX);

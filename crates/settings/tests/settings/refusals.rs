@@ -78,6 +78,7 @@ fn a_near_miss_of_a_security_key_stops_the_start() {
         ("tlsRequireTrustedClientCertsOnConnect", "tlsRequireTrustedClientCertOnConnect"),
         ("metadataStorePasword", "metadataStorePassword"),
         ("proxyRole", "proxyRoles"),
+        ("PULSAR_PREFIX_authenticationEnabled", "authenticationEnabled"),
     ];
     for (typed, real) in cases {
         let error = load(format!("{typed}=hunter2")).unwrap_err().to_string();

@@ -136,9 +136,10 @@ impl<H: Host> Subscription<H> {
             self.reads.gaps.forget_from(from);
         }
         let dispatcher = self.progress.events();
-        let is_passed_over = dispatcher.read_from_summaries(tag, context.time(), summaries);
         let answer = |records: &[Record]| dispatcher.read_done(tag, records, from + records.len() as u64);
-        if is_passed_over || (!from_copy && tail.with_records(from, count, answer)) {
+        // The tail comes first, since a stretch that is passed over needs a read as soon as any of it is due.
+        let is_in_tail = !from_copy && tail.with_records(from, count, answer);
+        if is_in_tail || dispatcher.read_from_summaries(tag, context.time(), summaries) {
             self.reads.index = None;
             self.reads.index_failure = None;
             return true;

@@ -4,6 +4,7 @@ use dispatch::{ConsumerId, ConsumerStatus};
 use topic_core::snapshot::{self, ConsumerView, Reason, SubscriptionView};
 
 use super::Report;
+use super::words::is_reader_at_end;
 use crate::host::Broker;
 use crate::ids::Ids;
 use crate::why::{Backoff, ConsumerWhy, Draining, HeldMessage, ProducersWhy, SubscriptionWhy, Wait, Why};
@@ -82,6 +83,9 @@ impl Report<'_> {
             }),
         };
         why.draining_hashes.sort_by_key(|hash| std::cmp::Reverse(hash.waiting));
+        if is_reader_at_end(view, &why) {
+            why.consumers.iter_mut().for_each(|consumer| consumer.oldest_unacked = None);
+        }
         why.lines = self.subscription_words(view, &why);
         why
     }

@@ -7,6 +7,7 @@ use topic_core::snapshot::{Hold, ProducersView, Reason, SubscriptionView, Wait};
 use super::Report;
 use crate::clock;
 use crate::host::Broker;
+use crate::ids::Ids;
 use crate::why::{Backoff, ConsumerWhy, Draining, SubscriptionWhy, Why};
 
 /// The words name this many producers, holders, draining hashes or ranges. The data has them all.
@@ -14,6 +15,9 @@ const NAMED_MAX: usize = 10;
 
 /// A message that a consumer has held for less than this is not worth a line.
 const HELD_MILLIS_MIN: u64 = 1000;
+
+/// Nor is one that has been redelivered fewer times than this.
+const REDELIVERIES_MIN: u32 = 3;
 
 impl Report<'_> {
     /// For a monotonic time.
@@ -109,18 +113,35 @@ impl Report<'_> {
         let mut lines = Vec::new();
         if why.backlog == 0 {
             lines.push("Nothing is waiting: every message is acked.".into());
+        } else if is_reader_at_end(view, why) {
+            lines.push("This reader has been sent every message.".into());
         }
+        lines.extend(self.redelivery_words(view));
         lines.extend(self.consumer_words(view, why));
         lines.extend(self.wait_words(view));
         lines.extend(key_words(view, why));
         lines.extend(self.reading_words(view, why));
         lines.extend(self.loss_words(view, why));
-        if !why.blocked && why.unacked > 0 {
+        if !why.blocked && why.unacked == 1 {
+            lines.push("1 message was delivered and waits for its ack.".into());
+        } else if !why.blocked && why.unacked > 1 {
             lines.push(format!("{} messages were delivered and wait for their acks.", why.unacked));
         } else if lines.is_empty() && !why.blocked {
             lines.push("Messages are being delivered.".into());
         }
         lines
+    }
+
+    /// A message that consumers keep giving back is never held for long, but it keeps all later ones stored.
+    fn redelivery_words(&self, view: &SubscriptionView<'_, Broker>) -> Option<String> {
+        let oldest = view.position.cursor.first_unacked();
+        let count = view.position.cursor.redeliveries(oldest);
+        (count >= REDELIVERIES_MIN).then(|| {
+            format!(
+                "Message {}, the oldest that is unacked, has been redelivered {count} times. A dead-letter policy would end that.",
+                Ids::text(self.ids.of(oldest))
+            )
+        })
     }
 
     fn consumer_words(&self, view: &SubscriptionView<'_, Broker>, why: &SubscriptionWhy) -> Vec<String> {
@@ -205,6 +226,7 @@ impl Report<'_> {
         if let Some(stalls_at) = view.stalls_at
             && let moved_at = stalls_at.saturating_sub(timeout)
             && self.age(moved_at) >= HELD_MILLIS_MIN
+            && !is_reader_at_end(view, why)
         {
             let fate = match stalls_at.checked_sub(self.now.monotonic) {
                 Some(left) => format!("keeps {} entries stored for {} more", why.backlog, span(left)),
@@ -221,6 +243,9 @@ impl Report<'_> {
                 view.figures.missed.total
             ));
         }
+        if view.figures.expired.total > 0 {
+            lines.push(format!("{} entries expired before they were acked.", view.figures.expired.total));
+        }
         if view.figures.damaged.total > 0 {
             lines.push(format!(
                 "{} damaged entries were skipped (autoSkipNonRecoverableData).",
@@ -229,6 +254,11 @@ impl Report<'_> {
         }
         lines
     }
+}
+
+/// A reader that reconnects is sent its last message again, and its client drops that one without an ack.
+pub(super) fn is_reader_at_end(view: &SubscriptionView<'_, Broker>, why: &SubscriptionWhy) -> bool {
+    !view.position.is_durable && why.backlog == 1 && why.unread == 0 && why.waiting == 0 && why.delayed == 0
 }
 
 fn key_words(view: &SubscriptionView<'_, Broker>, why: &SubscriptionWhy) -> Vec<String> {
