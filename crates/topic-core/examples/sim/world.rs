@@ -317,6 +317,10 @@ impl World {
         assert!(!is_clean || self.batches_in_flight == 0, "a clean close sends every receipt");
         self.batches_in_flight = 0;
         self.jobs.clear();
+        // A subscription whose creation was not yet durable is gone, and a new one of its name starts afresh.
+        for (name, account) in &mut self.accounts {
+            account.exists &= self.core.log().durable.cursor(name).is_some();
+        }
         let (log, recovered) = self.core.log().reopen();
         self.core = TopicCore::new(log, recovered, Arc::new(self.policies.clone()), true, None, self.now);
     }
