@@ -280,9 +280,12 @@ fn one_read_serves_several_entries_and_a_restart_repeats_none() {
 fn the_first_few_entries_of_each_stretch_to_fall_due_need_no_read() {
     let mut world = World::new(8);
     for offset in 0..50 * STRETCH {
-        world.publish(if offset % 1000 == 999 { 2000 } else { 9000 + offset % 77 });
+        // An ordinary entry keeps each stretch from being passed over.
+        let due = if offset % 1000 == 999 { 2000 } else { 9000 + offset % 77 };
+        world.publish(if offset % STRETCH == 0 { 0 } else { due });
         world.read_on(1);
     }
+    world.ack_what_is_out();
     world.now = 2000;
     world.release();
     assert_eq!((world.out.len() as u64, world.delays.wanted()), (50 * STRETCH / 1000, None));

@@ -108,7 +108,7 @@ fn entries_that_fall_due_without_permits_stay_in_the_log_and_then_go_in_order() 
         rig.flow(consumer, 30_000);
         let mut sent = rig.take(consumer);
         let place = sent.iter().position(|offset| *offset == 30_000).unwrap();
-        assert_eq!(place, if kind == Kind::Shared { 2048 } else { 30_000 });
+        assert_eq!(place, if kind == Kind::Shared { 1 } else { 30_000 });
         sent.remove(place);
         assert!(sent.into_iter().eq(0..30_000));
     }
