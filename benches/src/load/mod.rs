@@ -10,6 +10,7 @@ mod tally;
 mod waiter;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -48,6 +49,10 @@ pub struct Load {
     /// It runs on the calling thread, and only during a call.
     runtime: Arc<Runtime>,
 }
+
+// The runtime and the connections belong to this load alone, so a panic in a call can spoil nothing else.
+impl UnwindSafe for Load {}
+impl RefUnwindSafe for Load {}
 
 impl Load {
     /// Subscribes and makes the producers, on `topic` itself or, if there are several, on `topic-0`, `topic-1` and so on.

@@ -6,6 +6,7 @@ mod folder;
 mod ports;
 mod stores;
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -98,6 +99,10 @@ pub struct Broker {
     stop: DropGuard,
     stopped: JoinHandle<Result<(), Error>>,
 }
+
+// The credentials are only ever replaced whole, so a panic cannot leave them half changed.
+impl UnwindSafe for Broker {}
+impl RefUnwindSafe for Broker {}
 
 impl Broker {
     /// A standalone broker on free ports, in a folder that is deleted when it stops.

@@ -26,9 +26,9 @@ const READ_BYTES_MAX: usize = 256 << 10;
 const OPEN_REQUESTS_MAX: usize = 500;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(40);
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 
 /// A connection that has logged in.
 ///
