@@ -94,10 +94,8 @@ pub struct IndexRead {
     pub from: u64,
     /// The most records that are wanted.
     pub count: usize,
-    /// Whether it reads delayed entries again.
+    /// Whether it reads delayed entries again. Those records are not kept, so it is not shortened when memory is tight.
     pub is_repeat: bool,
-    /// Whether it is shortened when memory is tight. One that expects delayed entries is not, as their records are not kept.
-    pub may_shrink: bool,
     /// Whether to read the compacted copy rather than the log.
     pub from_copy: bool,
     pub(crate) tag: u64,

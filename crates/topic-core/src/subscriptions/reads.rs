@@ -16,9 +16,6 @@ use crate::{Host, IndexRead, Job, Log, PayloadRead, Payloads, ReadError};
 /// In Key_Shared, a read of payloads holds up the consumers that do not need it for this long at most.
 const SHARED_WAIT_MILLIS: u64 = 10;
 
-/// A subscription that has passed this many delayed entries expects more, and small reads would take too long to pass them.
-const MANY_DELAYED: u64 = 100_000;
-
 /// A subscription has one read of each kind at a time. It keeps the last payloads for the neighbours among them.
 #[derive(Default)]
 pub(super) struct Reads {
@@ -132,8 +129,7 @@ impl<H: Host> Subscription<H> {
         read: Read,
     ) -> bool {
         let Read { tag, from, is_repeat, .. } = read;
-        let may_shrink = !is_repeat && self.progress.dispatcher().delayed() < MANY_DELAYED;
-        let count = if may_shrink { read.count.min(context.pressure.read_records()) } else { read.count };
+        let count = if is_repeat { read.count } else { read.count.min(context.pressure.read_records()) };
         let horizon = self.horizon(context);
         let from_copy = from < horizon;
         if !is_repeat {
@@ -150,8 +146,7 @@ impl<H: Host> Subscription<H> {
         }
         self.reads.index = Some((tag, context.time()));
         let end = if from_copy { horizon } else { context.end() };
-        let read =
-            IndexRead { subscription: self.id, from, count, is_repeat, may_shrink, from_copy, tag, end, horizon };
+        let read = IndexRead { subscription: self.id, from, count, is_repeat, from_copy, tag, end, horizon };
         context.start_job(Job::Index(read));
         false
     }

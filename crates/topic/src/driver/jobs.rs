@@ -71,7 +71,7 @@ impl Driver {
 impl Reads {
     async fn index(self, reader: Reader, read: IndexRead) -> Finished {
         let memory = self.reserve_records(read.count).await;
-        let count = if read.may_shrink { read.count.min(pressure(&self.budget).read_records()) } else { read.count };
+        let count = if read.is_repeat { read.count } else { read.count.min(pressure(&self.budget).read_records()) };
         let records = reader.index(read.from, count).await;
         let result = self.check(records, &reader, read.from..read.from + 1).await;
         Finished::Job(Box::new(Done::Index(read, result)), Some(memory))
