@@ -2,7 +2,6 @@
 
 import signal
 import time
-import uuid
 from functools import partial
 
 import pulsar
@@ -15,13 +14,6 @@ from wire import CLOSE_CONSUMER, EXCLUSIVE, KEY_SHARED, SEEK, SHARED, Connection
 
 READER = {8: False}
 YEAR = 365 * 86_400_000
-
-
-@pytest.fixture
-def namespace(broker):
-    path = f"namespaces/public/n{uuid.uuid4().hex}"
-    broker.admin("PUT", path)
-    return path
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import time
-import uuid
 
 import pulsar
 import pytest
@@ -38,14 +37,6 @@ PROMPT = {  # Pulsar enforces policies on timers, and frees whole ledgers only.
 def broker(tmp_path_factory):
     with Broker(tmp_path_factory.mktemp("features"), scalableTopicsEnabled="false", **PROMPT) as running:
         yield running
-
-
-@pytest.fixture
-def namespace(broker):
-    """The admin path of a new namespace, so that no test's policy reaches another."""
-    path = f"namespaces/public/n{uuid.uuid4().hex}"
-    broker.admin("PUT", path)
-    return path
 
 
 @pytest.fixture

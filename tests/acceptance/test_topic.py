@@ -2,7 +2,6 @@
 
 import os
 import time
-import uuid
 
 import pulsar
 import pytest
@@ -36,13 +35,6 @@ MIB = 1 << 20
 def broker(tmp_path_factory):
     with Broker(tmp_path_factory.mktemp("topic"), retentionGraceSeconds=1) as running:
         yield running
-
-
-@pytest.fixture
-def namespace(broker):
-    path = f"namespaces/public/n{uuid.uuid4().hex}"
-    broker.admin("PUT", path)
-    return path
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """`geminga why` for a worker that hangs, and for each wait of a producer."""
 
 import threading
-import uuid
 
 import pytest
 from harness import Broker, eventually
@@ -18,13 +17,6 @@ NOT_DURABLE = {8: 0}
 def broker(tmp_path_factory):
     with Broker(tmp_path_factory.mktemp("why"), slowConsumerSeconds=2) as running:
         yield running
-
-
-@pytest.fixture
-def namespace(broker):
-    path = f"namespaces/public/n{uuid.uuid4().hex}"
-    broker.admin("PUT", path)
-    return path
 
 
 @pytest.fixture
